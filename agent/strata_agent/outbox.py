@@ -3,13 +3,14 @@
 from collections import deque
 from dataclasses import dataclass
 
+from strata_fleet._packing import BATCHES_PER_ACK
 from strata_fleet.v1 import host_pb2, ingest_pb2
 
 # Ten minutes at the default interval, unless the bytes run out first. The oldest samples go.
 MOST_SAMPLES = 600
 MOST_BYTES = 8 * 2**20
 BATCH_BYTES = 2**19
-MOST_UNACKNOWLEDGED = 8
+MOST_UNACKNOWLEDGED = BATCHES_PER_ACK + 8
 
 
 @dataclass(frozen=True)
@@ -95,4 +96,4 @@ class Outbox:
         return batch
 
     def acknowledge(self, number: int) -> None:
-        self._sent.pop(number, None)
+        self._sent = {later: chosen for later, chosen in self._sent.items() if later > number}

@@ -18,6 +18,7 @@ from strata_fleet._errors import UserError
 from strata_fleet._introspection import Pools
 from strata_fleet._limits import INTERVAL_SECONDS
 from strata_fleet._machine import clock
+from strata_fleet._packing import PACKED, SPARSE_ACKS, Packing
 from strata_fleet.v1 import ingest_pb2, ingest_pb2_grpc
 from strata_fleet.v1.diagnostics_pb2 import AgentQuery, AgentReply
 
@@ -50,7 +51,7 @@ class Uplink:
         pools: Pools | None = None,
     ) -> None:
         self.endpoint = endpoint
-        self._hello = ingest_pb2.AgentHello(endpoint=endpoint.target)
+        self._hello = ingest_pb2.AgentHello(endpoint=endpoint.target, capabilities=[SPARSE_ACKS])
         self._hello.MergeFrom(hello)
         if not endpoint.token:  # so that it goes only where a token would
             self._hello.ClearField("host_key")
@@ -60,6 +61,7 @@ class Uplink:
         self._pools = pools or Pools()
         self._sent_at: dict[int, float] = {}
         self._call: _Call | None = None
+        self._packing: Packing | None = None
         self._instead: Uplink | None = None
         self._binding = binding
         self._request_scan = request_scan
@@ -133,6 +135,7 @@ class Uplink:
             log.warning(
                 "the aggregator at %s has another control store, so it cannot grant", self.endpoint.target
             )
+        self._packing = Packing() if PACKED in first.hello.capabilities else None
         self._outbox.restart()
         self._nonces.clear()
         self._replies.clear()
@@ -151,8 +154,9 @@ class Uplink:
         match message.WhichOneof("kind"):
             case "ack":
                 self._outbox.acknowledge(message.ack.number)
-                if sent_at := self._sent_at.pop(message.ack.number, None):
+                if sent_at := self._sent_at.get(message.ack.number):
                     self._pools.add("acknowledgement_seconds", clock() - sent_at)
+                self._sent_at = {n: at for n, at in self._sent_at.items() if n > message.ack.number}
                 if message.ack.HasField("refusal"):
                     self._inventory_sent = None  # it may have been in that batch
                     self._complain(f"{self.endpoint.target} refused a sample: {message.ack.refusal}")
@@ -197,8 +201,12 @@ class Uplink:
 
     async def _write(self, call: _Call, batch: ingest_pb2.SampleBatch) -> None:
         self._sent_at[batch.number] = clock()
-        self._pools.add("batch_bytes", batch.ByteSize())
-        await call.write(ingest_pb2.ReportRequest(batch=batch))
+        if self._packing:
+            request = ingest_pb2.ReportRequest(packed_batch=self._packing.pack(batch))
+        else:
+            request = ingest_pb2.ReportRequest(batch=batch)
+        self._pools.add("batch_bytes", request.ByteSize())
+        await call.write(request)
 
     def _is_due(self, last: Taken, newest: Taken) -> bool:
         # Samples come with jitter, so one that is nearly due goes now rather than a whole interval late.

@@ -10,7 +10,7 @@ import grpc
 
 from strata_aggregator.access.checks import Checks
 from strata_aggregator.chronicle import Chronicle
-from strata_aggregator.ingest.service import Stream
+from strata_aggregator.ingest.stream import Stream
 from strata_aggregator.rpc import Context, no_such, require
 from strata_aggregator.state.fleet import Fleet
 from strata_aggregator.state.host import Host
@@ -62,9 +62,7 @@ class Diagnostics(diagnostics_pb2_grpc.DiagnosticServiceServicer):
         self, request: pb.ListConnectionsRequest, context: Context
     ) -> pb.ListConnectionsResponse:
         now, wall = self._clock(), self._chronicle.wall_clock()
-        hosts = sorted(
-            (h for h in self._fleet.hosts.values() if h.sort_key > request.after), key=lambda h: h.sort_key
-        )
+        hosts = [host for host in self._fleet.in_order if host.sort_key > request.after]
         peers = {name: json.loads(note) for name, note in self._peers.items()}
         peers[self.name] = [__version__, wall]
         return pb.ListConnectionsResponse(

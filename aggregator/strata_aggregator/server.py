@@ -28,7 +28,7 @@ from strata_aggregator.history.service import History
 from strata_aggregator.history.sqlite import SqliteHistory
 from strata_aggregator.history.victoria import VictoriaHistory
 from strata_aggregator.http import Site
-from strata_aggregator.ingest.pacing import Pacer
+from strata_aggregator.ingest.pacing import Meters, Pacer
 from strata_aggregator.ingest.service import IngestService
 from strata_aggregator.rpc import Context
 from strata_aggregator.state.fleet import Fleet, Refused
@@ -119,8 +119,6 @@ class Aggregator:
             chronicle.listener = self._notifier.hear
         self._rounds = Rounds(board, chronicle.post)
         self._pacer = Pacer(board, settings.cadence)
-        self._lags: list[float] = []
-        self._paced = (clock(), time.thread_time())
         self._ingest = ingest = IngestService(fleet, self._history.recorder.take, self._admit, pools, clock)
         self._admin = AdminService(fleet, keeper, chronicle, self.tokens, clock)
         self._diagnostics = Diagnostics(
@@ -146,11 +144,13 @@ class Aggregator:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([*SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
-    async def _admit(self, context: Context, hello: ingest_pb2.AgentHello) -> None:
-        if self.tokens.required:
-            if (token := self.tokens.identify(authorization(context))) is None:
-                raise Refused("its token was revoked")
-            await self.tokens.enrol(self._keeper, token, hello)
+    async def _admit(self, context: Context, hello: ingest_pb2.AgentHello) -> Callable[[], bool]:
+        if not self.tokens.required:
+            return lambda: True
+        if (token := self.tokens.identify(authorization(context))) is None:
+            raise Refused("its token was revoked")
+        await self.tokens.enrol(self._keeper, token, hello)
+        return lambda: self.tokens.stands(token)
 
     def _problems(self) -> list[str]:
         store = self._keeper.failure and f"{self._keeper.failure}. The gate answers unknown"
@@ -221,15 +221,12 @@ class Aggregator:
             await asyncio.sleep(TICK_SECONDS)
             lag, began = max(clock() - began - TICK_SECONDS, 0), clock()
             self._pools.add("lag_seconds", lag)
-            self._lags.append(lag)
-            self._pacer.excuse(lag)
+            self._pacer.note_lag(lag)
             self._board.settle(began)
 
     async def _visit_hosts(self) -> None:
         await asyncio.sleep(TICK_SECONDS)  # after a pause of our own, hosts are excused first
-        (then, before), self._paced = self._paced, (now := clock(), used := time.thread_time())
-        self._pacer.pace(self._lags, (used - before) / (now - then), now)
-        self._lags.clear()
+        self._pacer.pace(Meters(clock(), time.thread_time()))
         self._rounds.make(clock())
 
     async def _consult_store(self) -> None:

@@ -18,8 +18,8 @@ UNUSED_BYTES = 200 * 2**20
 
 
 def watts(gpus: Collection[gpu_pb2.GpuReading]) -> float | None:
-    whole = gpus and all(gpu.HasField("power_watts") for gpu in gpus)
-    return sum(gpu.power_watts for gpu in gpus) if whole else None
+    known = [gpu.power_watts for gpu in gpus if gpu.HasField("power_watts")]
+    return sum(known) if 0 < len(known) == len(gpus) else None
 
 
 def usual_watts(usual: float | None, gpus: Collection[gpu_pb2.GpuReading]) -> float | None:
@@ -46,7 +46,7 @@ def users(gpu: gpu_pb2.GpuReading) -> list[gpu_pb2.GpuProcess]:
     """Without a desktop, which holds a little of every GPU."""
     return [
         process
-        for process in gpu.processes
+        for process in gpu.processes[:]
         if process.type != gpu_pb2.GPU_PROCESS_TYPE_GRAPHICS or process.memory_used_bytes >= UNUSED_BYTES
     ]
 

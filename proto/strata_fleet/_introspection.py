@@ -21,7 +21,10 @@ class Pools:
         if (found := bins.get(size)) is None:
             bins[size] = [1, value, value, value]
         else:
-            found[:] = found[0] + 1, found[1] + value, min(found[2], value), max(found[3], value)
+            found[0] += 1
+            found[1] += value
+            if not found[2] <= value <= found[3]:
+                found[2:] = min(found[2], value), max(found[3], value)
 
     def messages(self) -> list[diagnostics_pb2.Pool]:
         return [

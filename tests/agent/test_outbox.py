@@ -31,7 +31,7 @@ def test_what_was_not_acknowledged_is_sent_again_as_backlog():
         add(outbox, sequence)
         assert outbox.take(backlog=False, now=sequence + 2).samples[0].age_seconds == 2
     assert not outbox.has_room
-    outbox.acknowledge(1)
+    outbox.acknowledge(3)
     assert outbox.has_room
     outbox.restart()
-    assert drain(outbox) == list(range(1, MOST_UNACKNOWLEDGED))
+    assert drain(outbox) == list(range(3, MOST_UNACKNOWLEDGED))

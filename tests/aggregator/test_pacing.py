@@ -1,8 +1,27 @@
-from types import SimpleNamespace
-
 import pytest
 
-from strata_aggregator.ingest.pacing import Pacer
+from strata_aggregator.health.rounds import Rounds
+from strata_aggregator.ingest.pacing import CALM_SECONDS, MOST_QUICK_HOSTS, TOLD_AT_ONCE, Meters, Pacer
+from strata_aggregator.ingest.stream import Stream
+from strata_aggregator.views.fleet import totals
+from strata_aggregator.watchdog.board import PROMPT_BURST_HOSTS
+from strata_fleet.v1 import gpu_pb2, query_pb2
+from tests.aggregator.world import World, absent, batch, hello, progress, running
+
+
+class Paced(World):
+    def __init__(self, hosts):
+        super().__init__()
+        self.pacer, self.cpu = Pacer(self.board, 1), 0
+        self.all = [self.fleet.admit(hello(f"h{n}"), Stream(), self.now) for n in range(hosts)]
+
+    def run(self, seconds, busy, lags=()):
+        for _ in range(int(seconds)):
+            self.now, self.cpu = self.now + 1, self.cpu + busy
+            for lag in lags:
+                self.pacer.note_lag(lag)
+            self.pacer.pace(Meters(self.now, self.cpu))
+        return self.fleet.cadence_seconds
 
 
 @pytest.mark.parametrize(
@@ -10,10 +29,92 @@ from strata_aggregator.ingest.pacing import Pacer
     [([0.2, 0.3], 0.6, 2), ([0, 0.9], 0, 2), ([0], 0.9, 2), ([0.1], 0.3, 1), ([0, 0.3], 0.6, 1)],
 )
 def test_a_loop_that_is_full_or_late_is_overloaded_until_it_has_been_calm(lags, busy, cadence):
-    fleet = SimpleNamespace(hosts={})
-    pacer = Pacer(SimpleNamespace(fleet=fleet, entries={}), 1)
-    for now in range(3):
-        pacer.pace(lags, busy, now)
-    assert (fleet.cadence_seconds, bool(pacer.problem)) == (cadence, cadence > 1)
-    pacer.pace([0], 0, 200)
-    assert (fleet.cadence_seconds, pacer.problem) == (1, None)
+    world = Paced(1)
+    assert (world.run(4, busy, lags), bool(world.pacer.problem)) == (cadence, cadence > 1)
+    assert (world.run(10, 0.1), world.pacer.problem) == (1, None)
+
+
+def test_a_faster_cadence_that_may_not_fit_is_tried_only_after_a_long_calm():
+    world = Paced(1000)
+    assert world.run(4, 0.9) == world.run(CALM_SECONDS - 5, 0.6) == 2
+    assert world.run(10, 0.6) == 1
+
+
+def test_agents_are_not_slowed_further_than_helps():
+    assert Paced(1000).run(100, 1) == 5
+
+
+def test_a_large_fleet_is_told_its_cadence_in_turns_and_watched_hosts_stay_quick():
+    world = Paced(3000)
+    world.fleet.watched = dict.fromkeys(world.all[:300], world.now)
+    assert world.run(1, 0.1) == 5
+    assert sum(host.cadence_seconds == 5 for host in world.all) == TOLD_AT_ONCE
+    world.run(3, 0.1)
+    assert sum(host.cadence_seconds == 1 for host in world.all) == MOST_QUICK_HOSTS
+    world.run(20, 0.1)
+    assert {host.cadence_seconds for host in world.all} == {5}
+
+
+def test_the_aggregators_own_lag_makes_no_host_stale():
+    world = Paced(0).report("a", absent())
+    world.now += 20
+    world.pacer.note_lag(20)
+    assert world.verdict() == "idle"
+
+
+def large(hosts, job_hosts):
+    world = Paced(hosts)
+    world.now += 31
+
+    def send(members, report):
+        for n in members:
+            name = f"job{n // job_hosts}"
+            sent = batch(report(name), rules=[{"name": name}], store_id=world.fleet.store_id)
+            world.fleet.accept(world.all[n], sent, world.now)
+        world.board.settle(world.now)
+        return [entry.judgement.verdict for entry in world.board.entries.values()]
+
+    send(range(hosts), lambda name: running(100, progress(1), name=name))
+    return world, send
+
+
+def test_a_storm_of_changes_is_judged_within_an_allowance_and_none_is_lost():
+    world, send = large(3000, 10)
+    for host in world.all:
+        host.fresh_until += 100
+    world.now += 0.5
+    verdicts = send(range(3000), lambda name: absent(name=name))
+    assert verdicts.count(query_pb2.VERDICT_IDLE) == PROMPT_BURST_HOSTS / 10
+    world.now += 3
+    assert set(send([], None)) == {query_pb2.VERDICT_IDLE}
+
+
+def test_in_a_large_fleet_a_silent_host_is_noticed_on_time_while_the_others_report():
+    world, send = large(1000, 10)
+    began = world.now
+    for _ in range(6):
+        world.now += 1
+        send(range(1, 1000), lambda name: running(100, progress(1), name=name))
+    entries = world.board.entries
+    assert [host.name for host in entries["job0"].judgement.facts.evidence.dark] == ["h0"]
+    assert entries["job1"].judged_at == began
+
+
+def test_totals_and_events_follow_each_way_in_which_a_host_goes_dark():
+    world, events = World(), []
+    rounds = Rounds(world.board, lambda subject, kind, *_: events.append(f"{subject} {kind}"))
+
+    def look():
+        rounds.make(world.now)
+        counted = totals(world.board, world.now)
+        return counted.live_hosts, counted.live_gpus
+
+    world.now += 60
+    world.hosts["a"] = world.fleet.admit(hello("a"), object(), world.now)
+    assert look() == (0, 0)
+    for go_dark in (lambda: world.drop("a"), lambda: setattr(world, "now", world.now + 6)):
+        world.report("a", gpus=[gpu_pb2.GpuReading(uuid="GPU-0")])
+        assert look() == (1, 1)
+        go_dark()
+        assert look() == (0, 0)
+    assert events == ["host:a unreachable", "host:a live", "host:a unreachable"]

@@ -8,12 +8,14 @@ import asyncio
 import contextlib
 import gzip
 import itertools
+import random
 import sys
 import time
 
 import grpc
 
 from strata_fleet._channel import CLIENT_OPTIONS, SERVER_OPTIONS
+from strata_fleet._packing import SPARSE_ACKS, Packing
 from strata_fleet.v1 import ingest_pb2, ingest_pb2_grpc, scan_pb2
 from strata_fleet_cli.demo import script
 
@@ -25,9 +27,28 @@ def simulated(n, job_hosts):
     return script.Host(f"sim{n}", job, n % job_hosts * 8, gpus=8)
 
 
+def vary(sample, number):
+    """As a busy host's readings do, since constant ones would compress to nothing."""
+    noise = random.random
+    sample.sequence, sample.age_seconds = number, noise() / 1000
+    sample.host.cpu_percent = round(30 + 20 * noise(), 1)
+    sample.host.memory_available_bytes = int(10**8 + 10**5 * noise()) * 1024
+    for gpu in sample.gpus:
+        gpu.utilization_percent = gpu.processes[0].sm_percent = int(90 + 11 * noise())
+        gpu.memory_utilization_percent, gpu.temperature_celsius = (
+            int(40 + 20 * noise()),
+            int(70 + 2 * noise()),
+        )
+        gpu.power_watts = round(560 + 130 * noise(), 3)
+        if number % 5 == 0:  # the agent reads these every 5 s
+            gpu.pcie_tx_bytes_per_second = int(10**6 * noise()) * 1024
+            gpu.pcie_rx_bytes_per_second = int(10**6 * noise()) * 1024
+    return sample
+
+
 def page():
     """Each number in a sample's host and GPU readings, as a gauge."""
-    sample = script.sample(simulated(1, 2), 0)
+    sample = vary(script.sample(simulated(1, 2), 0), 0)
     parts = [("host", "", sample.host)]
     for n, gpu in enumerate(sample.gpus):
         labels = f'gpu="{n}",uuid="{gpu.uuid}"'
@@ -43,23 +64,33 @@ def page():
 
 
 class Host:
-    def __init__(self, n, count, job_hosts):
-        self.script, self.phase = simulated(n, job_hosts), n / count
-        self.sample = script.sample(self.script, 0).SerializeToString()
-        self.cadence, self.nonce, self.ended, self.wake = 1, 0, False, asyncio.Event()
+    def __init__(self, n, job_hosts):
+        self.script, self.phase = simulated(n, job_hosts), n * 0.618034 % 1
+        self.batch = ingest_pb2.SampleBatch(samples=[script.sample(self.script, 0)])
+        self.cadence, self.nonce, self.wake = 1, 0, asyncio.Event()
+
+    def end_job(self):
+        [job] = self.batch.samples[0].scan.jobs
+        job.presence = scan_pb2.PRESENCE_ABSENT
+        del job.parts[:]
+        self.wake.set()
 
     async def run(self, channel):
         name = self.script.name
         hello = ingest_pb2.AgentHello(
-            host_name=name, instance_id=name, sample_interval_seconds=1, simulated=True
+            host_name=name,
+            instance_id=name,
+            sample_interval_seconds=1,
+            simulated=True,
+            capabilities=[SPARSE_ACKS],
         )
         while True:
             call = ingest_pb2_grpc.IngestServiceStub(channel).Report(wait_for_ready=True)
             with contextlib.suppress(Exception):
                 await call.write(ingest_pb2.ReportRequest(hello=hello))
-                hello.store_id = (await call.read()).hello.store_id
+                hello.store_id = self.batch.store_id = (await call.read()).hello.store_id
                 async with asyncio.TaskGroup() as tasks:
-                    tasks.create_task(self._send(call, hello.store_id))
+                    tasks.create_task(self._send(call))
                     while True:
                         self._obey(await call.read())
             await asyncio.sleep(0.5 + self.phase)
@@ -73,23 +104,19 @@ class Host:
             self.nonce = message.scan.nonce
             self.wake.set()
 
-    async def _send(self, call, store_id):
+    async def _send(self, call):
+        batch, packing = self.batch, Packing()
         for number in itertools.count(1):
-            request = ingest_pb2.ReportRequest()
-            batch = request.batch
-            batch.number, batch.nonce, batch.store_id = number, self.nonce, store_id
+            batch.number, batch.nonce = number, self.nonce
             batch.state_changed = number == 1 or self.wake.is_set()
             self.wake.clear()
-            sample = batch.samples.add()
-            sample.ParseFromString(self.sample)
-            sample.sequence, [job] = number, sample.scan.jobs
+            [job] = vary(batch.samples[0], number).scan.jobs
             if job.HasField("progress"):
                 job.progress.step = int(time.monotonic()) % 10**5
-            if self.ended:
-                job.presence = scan_pb2.PRESENCE_ABSENT
-                del job.parts[:]
             if number == 1:
                 batch.inventory.CopyFrom(script.inventory(self.script))
+            request = ingest_pb2.ReportRequest(packed_batch=packing.pack(batch))
+            batch.ClearField("inventory")
             await call.write(request)
             timer = asyncio.get_running_loop().call_later(
                 self.cadence - (time.monotonic() - self.phase * self.cadence) % self.cadence, self.wake.set
@@ -101,7 +128,7 @@ class Host:
 
 
 async def hosts(address, count, job_hosts):
-    fleet = [Host(n, int(count), int(job_hosts)) for n in range(int(count))]
+    fleet = [Host(n, int(job_hosts)) for n in range(int(count))]
     channels = [grpc.aio.insecure_channel(address, CLIENT_OPTIONS) for _ in fleet[:MOST_CONNECTIONS]]
     async with asyncio.TaskGroup() as tasks:
         for host, channel in zip(fleet, itertools.cycle(channels)):
@@ -109,8 +136,7 @@ async def hosts(address, count, job_hosts):
             await asyncio.sleep(0.002)
         while name := (await asyncio.to_thread(sys.stdin.readline)).strip():
             for host in (host for host in fleet if host.script.job.name == name):
-                host.ended = True
-                host.wake.set()
+                host.end_job()
 
 
 class Bare(ingest_pb2_grpc.IngestServiceServicer):

@@ -7,6 +7,7 @@ import urllib.request
 import grpc
 import pytest
 
+from strata_fleet._packing import SPARSE_ACKS, Packing
 from strata_fleet.v1 import gate_pb2, gate_pb2_grpc, gpu_pb2, ingest_pb2, query_pb2, query_pb2_grpc, scan_pb2
 from tests.aggregator.world import absent, batch, hello, progress, running
 from tests.cluster import Cluster, eventually
@@ -20,7 +21,7 @@ def shared(tmp_path_factory):
 
 
 class RawAgent:
-    def __init__(self, cluster, name):
+    def __init__(self, cluster, name, capabilities=()):
         self.outgoing = queue.SimpleQueue()
         self.channel = grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0)])
         report = self.channel.stream_stream(
@@ -28,7 +29,9 @@ class RawAgent:
             response_deserializer=ingest_pb2.ReportResponse.FromString,
         )
         self.replies = report(iter(self.outgoing.get, None))
-        self.outgoing.put(ingest_pb2.ReportRequest(hello=hello(name)).SerializeToString())
+        first = ingest_pb2.ReportRequest(hello=hello(name))
+        first.hello.capabilities.extend(capabilities)
+        self.outgoing.put(first.SerializeToString())
         self.store_id = self.next("hello").store_id
 
     def __enter__(self):
@@ -88,6 +91,22 @@ def test_a_message_that_cannot_be_read_ends_only_its_own_stream(shared, message,
         with pytest.raises(grpc.RpcError, match=reason):
             agent.next("ack")
         assert not good.send(batch(rules=[])).HasField("refusal")
+
+
+def test_an_agent_that_allows_it_is_acknowledged_now_and_then_and_around_each_refusal(shared):
+    with RawAgent(shared, "sparse", [SPARSE_ACKS]) as agent:
+        packing = Packing()
+        for number in range(1, 23):
+            sent = batch(gpus=gpus(1, utilization_percent=101 if number == 20 else 1), rules=[])
+            sent.number = number
+            agent.outgoing.put(ingest_pb2.ReportRequest(packed_batch=packing.pack(sent)).SerializeToString())
+        acks = [agent.next("ack") for _ in range(4)]
+    assert [(ack.number, bool(ack.refusal)) for ack in acks] == [
+        (1, False),
+        (17, False),
+        (20, True),
+        (21, False),
+    ]
 
 
 def test_a_flood_is_cut_off(shared):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from strata_aggregator.health.rounds import severity_word
+from strata_aggregator.health.problems import severity_word
 from strata_aggregator.merge.traffic import figures, traffic
 from strata_aggregator.state.host import Host
 from strata_aggregator.views.jobs import is_listed, job_view

@@ -20,13 +20,10 @@ def odd_ones_out(fleet: Fleet, judgement: Judgement) -> Iterator[Finding]:
         return
     job = judgement.facts.evidence.name
     by_model: dict[str | None, dict[tuple[str, int], tuple[int, int]]] = defaultdict(dict)
-    hosts = {rank.host for rank in judgement.facts.ranks}
-    models = {
-        gpu.uuid: gpu.name
-        for name in hosts
-        for key in fleet.named(name)
-        for gpu in fleet.hosts[key].inventory.gpus
-    }
+    models: dict[str, str] = {}
+    for host in judgement.facts.evidence.running:
+        for key in fleet.named(host.name):
+            models |= {gpu.uuid: gpu.name for gpu in fleet.hosts[key].inventory.gpus[:]}
     for rank in judgement.facts.ranks:
         for index, gpu in rank.gpus.items():
             if gpu.utilization_percent >= BUSY_PERCENT:
@@ -35,15 +32,17 @@ def odd_ones_out(fleet: Fleet, judgement: Judgement) -> Iterator[Finding]:
         if len(peers) < LEAST_PEERS:
             continue
         usual_clock, usual_heat = map(statistics.median, zip(*peers.values(), strict=True))
-        for (host, index), (clock, heat) in peers.items():
-            finding = Finding(
-                host=host, gpu=index, severity=SEVERITY_WARNING, remedy="Check its cooling and power"
-            )
+        hot = max(usual_heat + HOTTER_CELSIUS, HOT_CELSIUS)
+        for place, (clock, heat) in peers.items():
             if 0 < clock < SLOW_SHARE * usual_clock:
-                finding.kind = "slow_peer"
-                finding.evidence = f"it runs at {clock} MHz, and its peers in {job} at {usual_clock:.0f}"
-                yield finding
-            elif usual_heat and heat >= max(usual_heat + HOTTER_CELSIUS, HOT_CELSIUS):
-                finding.kind = "hot_peer"
-                finding.evidence = f"it is at {heat} C, and its peers in {job} at {usual_heat:.0f}"
-                yield finding
+                evidence = f"it runs at {clock} MHz, and its peers in {job} at {usual_clock:.0f}"
+                yield _finding(*place, "slow_peer", evidence)
+            elif usual_heat and heat >= hot:
+                yield _finding(
+                    *place, "hot_peer", f"it is at {heat} C, and its peers in {job} at {usual_heat:.0f}"
+                )
+
+
+def _finding(host: str, gpu: int, kind: str, evidence: str) -> Finding:
+    remedy = "Check its cooling and power"
+    return Finding(host=host, gpu=gpu, kind=kind, severity=SEVERITY_WARNING, evidence=evidence, remedy=remedy)

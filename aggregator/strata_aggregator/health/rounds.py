@@ -1,10 +1,12 @@
-"""Looks over every host now and then: gathers its findings, and says what has changed."""
+"""Looks over the hosts now and then: gathers their findings, and says what has changed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from strata_aggregator.health.peers import odd_ones_out
-from strata_aggregator.state.host import Host, HostId
+from strata_aggregator.health.problems import describe, notable, severity_word
+from strata_aggregator.state.fleet import Fleet
+from strata_aggregator.state.host import Host
 from strata_aggregator.watchdog.board import Board
 from strata_fleet._debounce import Debounce, key_of
 from strata_fleet.v1 import health_pb2
@@ -16,50 +18,47 @@ MOST_FINDINGS = 64  # of one host
 OnChange = Callable[[str, str, str, str], None]
 
 
-def describe(finding: health_pb2.Finding) -> str:
-    return (f"GPU {finding.gpu}: " if finding.HasField("gpu") else "") + finding.evidence
-
-
-def severity_word(finding: health_pb2.Finding) -> str:
-    words = {health_pb2.SEVERITY_CRITICAL: "critical", health_pb2.SEVERITY_WARNING: "warning"}
-    return words.get(finding.severity, "info")
-
-
 class Rounds:
     def __init__(self, board: Board, on_change: OnChange) -> None:
         self._board = board
         self._on_change = on_change
-        self._live: dict[HostId, bool] = {}
+        self._dark: set[Host] = set()
         self._debounce = Debounce()
         self._peers: dict[str, list[health_pb2.Finding]] = {}
-        self._peers_at = float("-inf")
+        self._odd: dict[str, tuple[float, list[health_pb2.Finding]]] = {}  # by job, with when it was judged
+
+    def _compare_peers(self, now: float) -> None:
+        """Each job as it is judged anew, so that a large fleet's are not all compared at once."""
+        before, self._odd, self._peers = self._odd, {}, defaultdict(list)
+        for name, entry in self._board.entries.items():
+            found = before.get(name)
+            if not found or entry.judged_at - found[0] >= PEER_ROUND_SECONDS:
+                found = (entry.judged_at, list(odd_ones_out(self._board.fleet, entry.judgement)))
+            if entry.judgement.facts.ranks:
+                self._odd[name] = found
+        signs = ((finding, PEER_LASTING_SECONDS) for _, odd in self._odd.values() for finding in odd)
+        for finding in self._debounce.update(signs, now):
+            self._peers[finding.host].append(finding)
 
     def make(self, now: float) -> None:
         fleet = self._board.fleet
-        if now - self._peers_at >= PEER_ROUND_SECONDS:
-            odd = (f for entry in self._board.entries.values() for f in odd_ones_out(fleet, entry.judgement))
-            self._peers_at, self._peers = now, defaultdict(list)
-            for finding in self._debounce.update(((finding, PEER_LASTING_SECONDS) for finding in odd), now):
-                self._peers[finding.host].append(finding)
-        fleet.findings = []
-        for host in fleet.hosts.values():
-            live = host.is_live(now)
-            # A host that has yet to come back after the aggregator's start is not known to be gone.
-            if live != self._live.get(host.id) and (
-                live or host.id in self._live or now >= fleet.grace_until
-            ):
-                self._note_presence(host, live)
-            if live and (host.findings or host.sample.findings or host.id.name in self._peers):
+        self._compare_peers(now)
+        hosts = dict.fromkeys(
+            [*notable(fleet, now), *(fleet.hosts[h] for n in self._peers for h in fleet.named(n))]
+        )
+        was_dark, self._dark, fleet.findings = self._dark, set(), []
+        for host in hosts:
+            if host.is_live(now):
                 self._gather(host, [*host.sample.findings, *self._peers.get(host.id.name, ())])
+            elif host in was_dark or not _is_awaited(fleet, host, now):
+                self._dark.add(host)
+                if host not in was_dark:
+                    why = "its samples have stopped" if host.stream else "its agent is not connected"
+                    self._on_change(f"host:{host.id.name}", "unreachable", why, "")
             fleet.findings += host.findings
-
-    def _note_presence(self, host: Host, live: bool) -> None:
-        returned, self._live[host.id] = host.id in self._live, live
-        if not live:
-            why = "its samples have stopped" if host.stream else "its agent is not connected"
-            self._on_change(f"host:{host.id.name}", "unreachable", why, "")
-        elif returned:
-            self._on_change(f"host:{host.id.name}", "live", "it reports again", "")
+        for host in sorted(was_dark - self._dark, key=lambda host: host.sort_key):
+            if host.is_live(now):  # and not forgotten
+                self._on_change(f"host:{host.id.name}", "live", "it reports again", "")
 
     def _gather(self, host: Host, found: Iterable[health_pb2.Finding]) -> None:
         before, after = {key_of(finding): finding for finding in host.findings}, {}
@@ -79,6 +78,12 @@ class Rounds:
                 f"host:{host.id.name}", severity_word(finding) if key in after else "cleared", text, topic
             )
         host.findings = sorted(after.values(), key=lambda finding: -finding.severity)
+        host.plain_until = 0
+
+
+def _is_awaited(fleet: Fleet, host: Host, now: float) -> bool:
+    """One that has yet to send its first sample since the aggregator's start is not known to be gone."""
+    return host.sampled_at is None and now < max(fleet.grace_until, host.fresh_until if host.stream else 0)
 
 
 def _touched(host: Host, finding: health_pb2.Finding, new: bool) -> set[str]:

@@ -1,5 +1,6 @@
 """Turns samples and verdicts into records. Time is cut into slots, and one sample stands for each."""
 
+import bisect
 from collections.abc import Callable, Sequence
 from math import nan
 from typing import Any
@@ -36,9 +37,9 @@ class Recorder:
         least = max(
             len(self._board.fleet.hosts) / POINTS_PER_SECOND, 1.5 * host.hello.sample_interval_seconds
         )
-        width, now = next((width for width in SLOTS if width >= least), SLOTS[-1]), self._wall_clock()
+        width, now = SLOTS[bisect.bisect_left(SLOTS, least, hi=len(SLOTS) - 1)], self._wall_clock()
         last = None if batch.backlog else self._slots.get(host.id)
-        for sample in batch.samples:
+        for sample in batch.samples[:]:
             if (start := int((now - sample.age_seconds) // width * width)) != last and start > 0:
                 self.batch.points.append(self._point(host, sample, start, width))
                 last = start
@@ -46,13 +47,13 @@ class Recorder:
             self._slots[host.id] = last
 
     def _point(self, host: Host, sample: ingest_pb2.Sample, start: int, width: int) -> Point:
-        indices = {info.uuid: info.index for info in host.inventory.gpus if info.index < MOST_GPUS}
+        indices = {uuid: index for uuid, index in host.gpu_indices.items() if index < MOST_GPUS}
         values = _values(sample.host, FIELDS["host"]) + [nan] * len(GPU_FIELDS) * (
             max(indices.values(), default=-1) + 1
         )
         jobs = _jobs(host, sample)
         uses: dict[Use, tuple[float, float]] = {}
-        for gpu in sample.gpus:
+        for gpu in sample.gpus[:]:
             if gpu.state != gpu_pb2.GPU_STATE_OK or gpu.uuid not in indices:
                 continue
             at = len(FIELDS["host"]) + len(GPU_FIELDS) * indices[gpu.uuid]

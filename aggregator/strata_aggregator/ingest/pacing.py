@@ -1,24 +1,37 @@
 """How often each agent is asked to send. What the aggregator pays for is messages, not bytes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from strata_aggregator.ingest.service import Stream
+from strata_aggregator.ingest.stream import Stream
 from strata_aggregator.state.host import Host
 from strata_aggregator.watchdog.board import Board
 from strata_fleet._limits import INTERVAL_SECONDS
 from strata_fleet._text import duration
 from strata_fleet.v1 import ingest_pb2
 
-MESSAGES_PER_SECOND = 1000
-CADENCES = (1, 2, 5, 10, 20, 60, 120, 300)
+MESSAGES_PER_SECOND = 1250
+CADENCES = (1, 2, 5, 10, 15, 20, 30, 60, 120, 300)
 # Hosts on someone's screen, or of a job in trouble, send at the user's own cadence whatever the fleet's size.
 MOST_QUICK_HOSTS, WATCHED_SECONDS = 200, 15.0
+# Of a new cadence. Agents that were all told at once would go on sending at once.
+TOLD_AT_ONCE = 1000
 # The aggregator is overloaded when its loop was this late in several rounds running.
 LAG_SECONDS, LAGGING_ROUNDS = 0.5, 3
 # A stream yields one message a turn, so a full loop lags little, while new calls starve. It shows as a loop
 # that uses most of a core; or, where it shares the core, half of one while it is always a little late.
 FULL_SHARE, HALF_SHARE, STEADY_LAG_SECONDS = 0.8, 0.5, 0.05
-CALM_SECONDS = 120.0
+# Below this rate it is not messages that fill the loop, and slowing the agents further would cure nothing.
+FEW_MESSAGES_PER_SECOND = 250
+# A step is undone after this long with no overload; or soon, if the faster cadence is sure to fit.
+CALM_SECONDS, ROOMY_SECONDS = 60.0, 5.0
+
+
+class Meters(NamedTuple):
+    """The time, and the CPU time that the loop has used by then."""
+
+    at: float
+    cpu_seconds: float
 
 
 class Pacer:
@@ -26,8 +39,12 @@ class Pacer:
         self._board = board
         self._least_seconds = least_seconds
         self._slower = 0  # by so many places in CADENCES
+        self._lags: list[float] = []
+        self._last: Meters | None = None
         self._lagging = 0
-        self._changed_at = float("-inf")
+        self._calm_from = Meters(0, 0)
+        self._quick: set[Host] = set()
+        self._untold: list[Host] = []
 
     @property
     def problem(self) -> str | None:
@@ -38,40 +55,64 @@ class Pacer:
             else None
         )
 
-    def excuse(self, lag_seconds: float) -> None:
+    def note_lag(self, seconds: float) -> None:
         """Samples wait unread while we lag, and that is no host's fault."""
-        for host in self._board.fleet.hosts.values() if lag_seconds > LAG_SECONDS else ():
-            host.fresh_until += lag_seconds
+        self._lags.append(seconds)
+        for host in self._board.fleet.hosts.values() if seconds > LAG_SECONDS else ():
+            host.fresh_until += seconds
 
-    def pace(self, lags: Sequence[float], busy: float, now: float) -> None:
-        """`lags` are the loop's since the last call, in seconds; `busy` is its share of a core meanwhile."""
-        fleet = self._board.fleet
-        full = busy > (HALF_SHARE if min(lags, default=0) > STEADY_LAG_SECONDS else FULL_SHARE)
-        late = full or max(lags, default=0) > LAG_SECONDS
+    def _steps(self) -> list[float]:
+        """The cadence for a fleet of this size, and then each slower one."""
+        least = max(len(self._board.fleet.hosts) / MESSAGES_PER_SECOND, self._least_seconds)
+        usual = [least] * (least == self._least_seconds)
+        return [*dict.fromkeys([*usual, *(c for c in CADENCES if c >= least), INTERVAL_SECONDS[1]])]
+
+    def _adjust(self, steps: Sequence[float], before: Meters, after: Meters) -> None:
+        now, span, hosts = after.at, after.at - before.at, len(self._board.fleet.hosts)
+        busy = (after.cpu_seconds - before.cpu_seconds) / span
+        full = busy > (HALF_SHARE if min(self._lags, default=0) > STEADY_LAG_SECONDS else FULL_SHARE)
+        late = full or max(self._lags, default=0) > LAG_SECONDS
         self._lagging = self._lagging + 1 if late else 0
-        if self._lagging >= LAGGING_ROUNDS and self._slower < len(CADENCES):
-            self._slower, self._lagging, self._changed_at = self._slower + 1, 0, now
-        elif self._slower and not self._lagging and now - self._changed_at > CALM_SECONDS:
-            self._slower, self._changed_at = self._slower - 1, now
-        fitting = [
-            c for c in CADENCES if c >= max(len(fleet.hosts) / MESSAGES_PER_SECOND, self._least_seconds)
-        ]
-        usual = [self._least_seconds] * (len(fleet.hosts) <= MESSAGES_PER_SECOND * self._least_seconds)
-        steps = [*dict.fromkeys([*usual, *fitting]), INTERVAL_SECONDS[1]]
-        fleet.cadence_seconds = steps[min(self._slower, len(steps) - 1)]
-        quick = self._quick(now) if fleet.cadence_seconds > self._least_seconds else set()
-        for host in fleet.hosts.values():
-            wanted = self._least_seconds if host in quick else fleet.cadence_seconds
+        if late:
+            self._calm_from = after
+        if self._lagging >= LAGGING_ROUNDS:
+            helps = hosts / steps[self._slower] >= FEW_MESSAGES_PER_SECOND
+            if (helps or not self._slower) and self._slower < len(steps) - 1:
+                self._slower, self._lagging = self._slower + 1, 0
+        elif self._slower and (calm := now - self._calm_from.at) > ROOMY_SECONDS:
+            usual = (after.cpu_seconds - self._calm_from.cpu_seconds) / calm
+            rate, faster = (len(self._quick) + hosts / steps[self._slower - n] for n in (0, 1))
+            # As if all of the load grew with the rate of messages.
+            if calm > CALM_SECONDS or usual * faster <= FULL_SHARE * rate:
+                self._slower, self._calm_from = self._slower - 1, after
+
+    def pace(self, meters: Meters) -> None:
+        fleet, steps = self._board.fleet, self._steps()
+        self._slower = min(self._slower, len(steps) - 1)
+        if self._last and not self._untold:
+            self._adjust(steps, self._last, meters)
+        else:
+            self._calm_from = meters
+        self._last, self._lags = meters, []
+        if fleet.cadence_seconds != steps[self._slower]:
+            fleet.cadence_seconds, self._untold = steps[self._slower], list(fleet.in_order)
+        fleet.watched = {host: at for host, at in fleet.watched.items() if meters.at - at < WATCHED_SECONDS}
+        before, self._quick = self._quick, self._find_quick()
+        for host in [*before, *self._quick, *self._untold[-TOLD_AT_ONCE:]]:
+            wanted = self._least_seconds if host in self._quick else fleet.cadence_seconds
             if wanted != host.cadence_seconds and isinstance(host.stream, Stream):
                 # Its next sample was promised under the old cadence, and must be allowed for under either.
                 host.fresh_until += 3 * max(wanted - host.cadence_seconds, 0)
                 host.cadence_seconds = wanted
                 host.stream.send(ingest_pb2.ReportResponse(cadence=fleet.cadence(host)))
+        del self._untold[-TOLD_AT_ONCE:]
 
-    def _quick(self, now: float) -> set[Host]:
+    def _find_quick(self) -> set[Host]:
         fleet = self._board.fleet
-        hosts = [host for host in fleet.hosts.values() if now - host.watched_at < WATCHED_SECONDS]
+        if fleet.cadence_seconds <= self._least_seconds:
+            return set()
+        hosts = list(fleet.watched)
         for name, entry in self._board.entries.items():
-            if entry.judgement.suspect and len(hosts) < MOST_QUICK_HOSTS:
+            if not entry.is_well and entry.judgement.suspect and len(hosts) < MOST_QUICK_HOSTS:
                 hosts += map(fleet.hosts.__getitem__, fleet.jobs[name].scope)
         return set(hosts[:MOST_QUICK_HOSTS])

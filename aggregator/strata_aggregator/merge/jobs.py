@@ -1,6 +1,7 @@
 """Gathers one job's evidence from the hosts in its scope."""
 
 import difflib
+import itertools
 from collections.abc import Collection, Iterable
 
 from strata_aggregator.merge.evidence import Advance, DarkHost, Gap, JobEvidence, RunningHost
@@ -11,7 +12,7 @@ from strata_fleet._limits import STALL_AFTER_SECONDS
 from strata_fleet.v1 import gpu_pb2
 
 
-def witnesses(fleet: Fleet, job: Job, now: float) -> set[HostId]:
+def witnesses(fleet: Fleet, job: Job, now: float, most_unheard: int | None = None) -> set[HostId]:
     """The hosts without whose word the job cannot be called idle."""
     hosts = set(job.scope)
     # A host that a rule names, and that has not yet said whether it has that rule.
@@ -19,7 +20,8 @@ def witnesses(fleet: Fleet, job: Job, now: float) -> set[HostId]:
     hosts |= {host_id for host_id in named if fleet.hosts[host_id].sampled_at is None}
     if now < fleet.grace_until and not job.has_rule:
         # It can start anywhere, and may have while the aggregator was down.
-        hosts |= {host.id for host in fleet.hosts.values() if host.sampled_at is None}
+        unheard = (host.id for host in fleet.in_order if host.sampled_at is None and host.id not in job.scope)
+        hosts.update(itertools.islice(unheard, most_unheard))
     return hosts - job.fenced
 
 
@@ -82,10 +84,13 @@ def gather(
 
 
 def _gpus(host: Host) -> dict[int, gpu_pb2.GpuReading]:
-    indices = {info.uuid: info.index for info in host.inventory.gpus}
-    # A lost GPU's index may have passed to another, and then it is the lost one that matters.
-    readings = sorted(host.sample.gpus, key=lambda gpu: gpu.state == gpu_pb2.GPU_STATE_LOST)
-    return {indices[gpu.uuid]: gpu for gpu in readings if gpu.uuid in indices}
+    found: dict[int, gpu_pb2.GpuReading] = {}
+    for gpu in host.sample.gpus[:]:
+        index = host.gpu_indices.get(gpu.uuid)
+        # A lost GPU's index may have passed to another, and then it is the lost one that matters.
+        if index is not None and (index not in found or found[index].state != gpu_pb2.GPU_STATE_LOST):
+            found[index] = gpu
+    return found
 
 
 def _advance(host: Host, job: str) -> list[Advance]:

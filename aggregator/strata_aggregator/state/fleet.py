@@ -1,5 +1,6 @@
 """The roster and each job's scope, and how streams and samples change them."""
 
+import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -14,6 +15,8 @@ from strata_fleet.v1 import health_pb2, host_pb2, ingest_pb2, scan_pb2
 
 MOST_HOSTS = 50_000
 MOST_JOBS = 200_000
+# Past this, charts are coarser.
+LARGE_HOSTS = 200
 # A refused agent knocks again well within this.
 RIVAL_SECONDS = 15.0
 
@@ -64,6 +67,9 @@ class Fleet:
         self.simulated = False  # some host's data is made up
         self.grace_until = now + grace_seconds
         self.hosts: dict[HostId, Host] = {}
+        self.in_order: list[Host] = []  # by name
+        self.gpu_count = 0
+        self.watched: dict[Host, float] = {}  # when each was last on someone's screen
         self.jobs: dict[str, Job] = {}
         self.retired = set(stored.rows.retired)
         self.changed: set[str] = set()  # jobs whose verdict may have changed
@@ -106,7 +112,7 @@ class Fleet:
                 job.scope[host_id] = (
                     theirs
                     if theirs.fenced or ours is None
-                    else replace(theirs, seen=theirs.seen or ours.seen)
+                    else theirs._replace(seen=theirs.seen or ours.seen)
                 )
                 host.jobs.add(name)
                 self.changed.add(name)
@@ -132,7 +138,7 @@ class Fleet:
         """Samples between two batches are only for charts, and a large fleet goes without."""
         seconds = host.cadence_seconds
         return ingest_pb2.Cadence(
-            send_interval_seconds=seconds, spacing_seconds=max(seconds, 5) * (len(self.hosts) > 200)
+            send_interval_seconds=seconds, spacing_seconds=max(seconds, 5) * (len(self.hosts) > LARGE_HOSTS)
         )
 
     def findings_of(self, job: str) -> list[health_pb2.Finding]:
@@ -159,7 +165,7 @@ class Fleet:
             )
         if other:
             host.claim, host.rival_until = None, 0
-        host.hello, host.stream, host.refusal = hello, stream, None
+        host.hello, host.stream, host.refusal, host.plain_until = hello, stream, None, 0
         self.simulated |= hello.simulated
         host.stream_has_inventory = host.stream_has_sample = False
         host.cadence_seconds = self.cadence_seconds
@@ -169,7 +175,7 @@ class Fleet:
 
     def disconnect(self, host: Host, stream: object) -> None:
         if host.stream is stream:
-            host.stream = None
+            host.stream, host.plain_until = None, 0
             self.changed |= host.jobs
 
     def accept(self, host: Host, batch: ingest_pb2.SampleBatch, now: float) -> None:
@@ -183,9 +189,14 @@ class Fleet:
         urgent = batch.state_changed or not host.is_live(now)
         if batch.HasField("inventory"):
             self._take_inventory(host, batch.inventory)
-        if host.sample.HasField("host") and host.sample.host.up_seconds != sample.host.up_seconds:
-            host.earlier_reading = host.sample.host
+        if (
+            host.sample.HasField("host")
+            and (earlier := host.sample.host).up_seconds != sample.host.up_seconds
+        ):
+            host.earlier_reading = earlier
         host.sample, host.sampled_at = sample, now - sample.age_seconds
+        host.derived.clear()
+        host.plain_until = 0
         host.fresh_until = host.sampled_at + host.patience_seconds
         host.reports = self._by_name(host, sample.scan)
         host.stream_has_sample, host.store_id, host.refusal = True, batch.store_id, None
@@ -201,8 +212,9 @@ class Fleet:
 
     def recall(self, host: Host, batch: ingest_pb2.SampleBatch, now: float) -> None:
         """Takes any valid batch as history."""
-        for sample in batch.samples:
-            self.traces.take_gpus(host.id, sample, now - sample.age_seconds)
+        large = len(self.hosts) > LARGE_HOSTS and host not in self.watched
+        for sample in batch.samples[:]:
+            self.traces.take_gpus(host.id, sample, now - sample.age_seconds, coarse=large)
             if batch.backlog:
                 known = {report.name: report for report in sample.scan.jobs if report.name in self.jobs}
                 self.traces.take_metrics(known, current=False)
@@ -263,7 +275,7 @@ class Fleet:
         for host in dark:
             was = job.scope.get(host.id, Membership())
             ran |= was.seen
-            self._set_membership(job, host, replace(was, seen=False, fenced=True))
+            self._set_membership(job, host, was._replace(seen=False, fenced=True))
         return ran
 
     def discard(self, name: str) -> None:
@@ -276,7 +288,7 @@ class Fleet:
 
     def _by_name(self, host: Host, scan: scan_pb2.JobScan) -> dict[str, scan_pb2.JobReport]:
         reports: dict[str, scan_pb2.JobReport] = {}
-        for report in scan.jobs:
+        for report in scan.jobs[:]:
             name = (
                 self._guessed.name(host.id, report, set(reports)) if is_guessed(report.name) else report.name
             )
@@ -286,6 +298,7 @@ class Fleet:
 
     def _enrol(self, host: Host) -> None:
         self.hosts[host.id] = host
+        bisect.insort(self.in_order, host, key=lambda each: each.sort_key)
         for alias in host_aliases(host.id.name):
             self._by_alias[alias].add(host.id)
 
@@ -298,6 +311,7 @@ class Fleet:
         for alias in host_aliases(host.id.name):
             self._by_alias[alias].discard(host.id)
         del self.hosts[host.id]
+        self.in_order.remove(host)
         host.stream = self.unsaved.hosts[host.id] = None
 
     def _settle_claim(self, host: Host, sampled_at: float) -> None:
@@ -315,6 +329,8 @@ class Fleet:
             for senders in job.named_hosts.values():
                 senders.discard(host.id)
         host.inventory, host.stream_has_inventory = inventory, True
+        self.gpu_count += len(inventory.gpus) - len(host.gpu_indices)
+        host.gpu_indices = {gpu.uuid: gpu.index for gpu in inventory.gpus}
         host.rules = {rule.name: rule for rule in inventory.rules}
         for rule in inventory.rules:
             if names := frozenset(name.lower() for name in rule.hosts):
@@ -330,7 +346,7 @@ class Fleet:
         was = job.scope.get(host.id, Membership())
         lease = job.open_lease
         if report and runs:
-            seen, user = True, next((part.user for part in report.parts if part.user), was.user)
+            seen, user = True, next(filter(None, [part.user for part in report.parts[:]]), was.user)
         elif report and lease and any(script.launch_id == lease.launch_id for script in report.scripts):
             seen, user = True, was.user or lease.user
         else:

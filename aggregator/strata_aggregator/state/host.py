@@ -1,13 +1,15 @@
 """One host, as its agent last described it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from strata_fleet._coverage import blind_spot
 from strata_fleet._limits import is_guessed, is_serving_name
 from strata_fleet._text import natural
 from strata_fleet.v1 import health_pb2, host_pb2, ingest_pb2, query_pb2, scan_pb2, server_pb2
+
+T = TypeVar("T")
 
 
 class HostId(NamedTuple):
@@ -15,7 +17,7 @@ class HostId(NamedTuple):
     machine_id: str
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Host:
     id: HostId
     # Two machines have reported under this identity, so neither's word that a job is gone is enough.
@@ -28,6 +30,7 @@ class Host:
     fresh_until: float = 0.0
     cadence_seconds: float = 0.0  # that its agent was asked for
     inventory: host_pb2.Inventory = field(default_factory=host_pb2.Inventory)
+    gpu_indices: dict[str, int] = field(default_factory=dict)  # by uuid
     rules: dict[str, scan_pb2.JobRule] = field(default_factory=dict)
     sample: ingest_pb2.Sample = field(default_factory=ingest_pb2.Sample)
     sampled_at: float | None = None
@@ -40,8 +43,21 @@ class Host:
     rival_until: float = 0.0
     findings: list[health_pb2.Finding] = field(default_factory=list)
     silenced: bool = False
-    watched_at: float = float("-inf")  # when it was last on someone's screen
+    # Until then it is known to be live, with nothing to remark on. Whatever may change that sets it to 0.
+    plain_until: float = 0.0
     jobs: set[str] = field(default_factory=set)  # that have this host in scope
+    derived: dict[object, Any] = field(default_factory=dict)  # from the latest sample
+    sort_key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sort_key = f"{natural(self.id.name)}\0{self.id.machine_id}"
+
+    def once(self, derive: "Callable[[Host], T]") -> T:
+        """For views of the whole fleet, which are made more often than a large fleet's samples come."""
+        if derive not in self.derived:
+            self.derived[derive] = derive(self)
+        found: T = self.derived[derive]
+        return found
 
     @property
     def patience_seconds(self) -> float:
@@ -51,11 +67,10 @@ class Host:
     def state(self, now: float) -> "query_pb2.HostState.ValueType":
         if self.stream is None:
             return query_pb2.HOST_STATE_DISCONNECTED
-        live = self.stream_has_sample and now < self.fresh_until
-        return query_pb2.HOST_STATE_LIVE if live else query_pb2.HOST_STATE_STALE
+        return query_pb2.HOST_STATE_LIVE if self.is_live(now) else query_pb2.HOST_STATE_STALE
 
     def is_live(self, now: float) -> bool:
-        return self.state(now) == query_pb2.HOST_STATE_LIVE
+        return self.stream is not None and self.stream_has_sample and now < self.fresh_until
 
     def conflict(self, now: float) -> str | None:
         if self.contested:
@@ -72,14 +87,10 @@ class Host:
 
     def owners(self) -> dict[int, str]:
         """The job or service of each pid that has one."""
-        found = {pid: service_of(server) for server in self.sample.servers for pid in server.pids}
+        found = {pid: service_of(server) for server in self.sample.servers[:] for pid in server.pids}
         for name, report in self.reports.items():
-            found |= {process.pid: name for part in report.parts for process in part.processes}
+            found |= {process.pid: name for part in report.parts[:] for process in part.processes[:]}
         return found
-
-    @cached_property
-    def sort_key(self) -> str:
-        return f"{natural(self.id.name)}\0{self.id.machine_id}"
 
     def _nameless_server(self) -> str | None:
         for server in self.sample.servers:

@@ -1,13 +1,13 @@
 """The part of the fleet's state that must survive a crash, as plain values."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from strata_aggregator.gate.lease import Lease
 from strata_aggregator.state.host import HostId
 
 
-@dataclass(frozen=True)
-class Membership:
+class Membership(NamedTuple):
     """Why a host is in a job's scope."""
 
     has_rule: bool = False

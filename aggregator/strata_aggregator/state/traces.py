@@ -10,7 +10,7 @@ from strata_fleet.v1 import ingest_pb2, scan_pb2
 
 SPAN_SECONDS = 300.0
 # No terminal has room for more detail.
-POINT_SECONDS, METRIC_POINTS = 1.9, 400
+POINT_SECONDS, COARSE_SECONDS, METRIC_POINTS = 1.9, 9.5, 400
 NO_READING = 253
 
 
@@ -20,13 +20,15 @@ class Traces:
         self.hosts: dict[HostId, list[tuple[float, bytes]]] = defaultdict(list)
         self.metrics: dict[str, list[tuple[int, float]]] = defaultdict(list)
 
-    def take_gpus(self, host: HostId, sample: ingest_pb2.Sample, at: float) -> None:
-        points = self.hosts[host]
+    def take_gpus(self, host: HostId, sample: ingest_pb2.Sample, at: float, coarse: bool) -> None:
+        points, least = self.hosts[host], COARSE_SECONDS if coarse else POINT_SECONDS
+        if points and abs(at - points[-1][0]) < least:
+            return
         place = bisect.bisect_left(points, (at,))
-        if any(abs(at - near) < POINT_SECONDS for near, _ in points[max(place - 1, 0) : place + 1]):
+        if any(abs(at - near) < least for near, _ in points[max(place - 1, 0) : place + 1]):
             return
         levels = bytearray()
-        for gpu in sample.gpus:
+        for gpu in sample.gpus[:]:
             total = gpu.memory_total_bytes
             levels.append(gpu.utilization_percent if gpu.HasField("utilization_percent") else NO_READING)
             levels.append(min(100 * gpu.memory_used_bytes // total, 100) if total else NO_READING)

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from strata_aggregator.state.host import Host
-from strata_aggregator.views.hosts import host_view, problems
+from strata_aggregator.health.problems import notable, unwell
+from strata_aggregator.views.hosts import host_view
 from strata_aggregator.views.jobs import is_listed, job_view
 from strata_aggregator.views.services import service_view
 from strata_aggregator.watchdog.board import Board
@@ -29,18 +29,14 @@ Row = TypeVar("Row", bound=Message)
 def fleet_view(board: Board, query: query_pb2.FleetQuery, now: float) -> query_pb2.FleetView:
     board.settle(now)
     fleet = board.fleet
-
-    def host_key(host: Host) -> str:
-        urgent = query.problems_first and (not host.is_live(now) or problems(host, fleet.store_id, now))
-        return f"{int(not urgent)}{host.sort_key}"
-
+    urgent = unwell(fleet, now) if query.problems_first else {}
     listed = {
         f"{URGENCY.index(entry.judgement.verdict) * query.problems_first}{natural(name)}": name
         for name, entry in board.entries.items()
         if is_listed(fleet.jobs[name], entry, now)
     }
     hosts, next_hosts = _page(
-        {host_key(host): host for host in fleet.hosts.values()},
+        {f"{int(host not in urgent)}{host.sort_key}": host for host in fleet.in_order},
         query.hosts,
         lambda host: host_view(host, fleet.store_id, now),
     )
@@ -67,7 +63,7 @@ def fleet_view(board: Board, query: query_pb2.FleetQuery, now: float) -> query_p
 
 def totals(board: Board, now: float) -> query_pb2.FleetTotals:
     fleet, known = board.fleet, board.serving.services.values()
-    live = [host for host in fleet.hosts.values() if host.is_live(now)]
+    dark = [host for host in notable(fleet, now) if not host.is_live(now)]
     verdicts = Counter(
         entry.judgement.verdict
         for name, entry in board.entries.items()
@@ -75,8 +71,8 @@ def totals(board: Board, now: float) -> query_pb2.FleetTotals:
     )
     return query_pb2.FleetTotals(
         hosts=len(fleet.hosts),
-        live_hosts=len(live),
-        live_gpus=sum(len(host.inventory.gpus) for host in live),
+        live_hosts=len(fleet.hosts) - len(dark),
+        live_gpus=fleet.gpu_count - sum(len(host.gpu_indices) for host in dark),
         idle_jobs=verdicts[VERDICT_IDLE],
         training_jobs=verdicts[VERDICT_TRAINING],
         stalled_jobs=verdicts[VERDICT_STALLED],

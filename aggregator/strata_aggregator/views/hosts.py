@@ -1,42 +1,17 @@
 """One host as viewers see it."""
 
-from strata_aggregator.health.rounds import describe
+from strata_aggregator.health.problems import is_fault, problems
 from strata_aggregator.state.host import Host
 from strata_fleet._activity import is_unused
 from strata_fleet._staleness import clear_rates
-from strata_fleet.v1 import gpu_pb2, health_pb2, host_pb2, query_pb2
+from strata_fleet.v1 import gpu_pb2, query_pb2
 
 _COUNTERS = ("disk_read_bytes", "disk_written_bytes", "network_received_bytes", "network_sent_bytes")
 
 
-def problems(host: Host, store_id: str, now: float) -> list[str]:
-    found = [conflict] if (conflict := host.conflict(now)) else []
-    if host.refusal:
-        found.append(f"its samples are refused: {host.refusal}")
-    if not host.is_live(now):
-        return found
-    if host.store_id != store_id:
-        found.append(
-            "its agent serves another control store, so this aggregator cannot grant launches for it"
-        )
-    failing = {s.name: s.reason for s in host.sample.sources if s.state == host_pb2.SOURCE_STATE_FAILING}
-    found += (f"{name}: {reason}" for name, reason in failing.items())
-    indices = {info.uuid: info.index for info in host.inventory.gpus}
-    for gpu in host.sample.gpus:
-        if gpu.problem and "gpu" not in failing:
-            lost = " is lost" if gpu.state == gpu_pb2.GPU_STATE_LOST else ""
-            found.append(f"GPU {indices.get(gpu.uuid, gpu.uuid)}{lost}: {gpu.problem}")
-    faults = (finding for finding in host.findings if finding.kind != "gpu_lost" and _is_fault(finding))
-    return found + [f"{describe(finding)}. {finding.remedy}" for finding in faults]
-
-
-def _is_fault(finding: health_pb2.Finding) -> bool:
-    return finding.severity != health_pb2.SEVERITY_INFO
-
-
 def _is_free(host: Host, gpu: query_pb2.GpuView) -> bool:
     concerning = (f for f in host.findings if not f.HasField("gpu") or f.gpu == gpu.info.index)
-    return not host.silenced and is_unused(gpu.reading) and not any(map(_is_fault, concerning))
+    return not host.silenced and is_unused(gpu.reading) and not any(map(is_fault, concerning))
 
 
 def host_view(host: Host, store_id: str, now: float) -> query_pb2.HostView:

@@ -1,7 +1,8 @@
 """Classes each rank, and remembers for how long it has been so."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from strata_aggregator.merge.evidence import JobEvidence, RunningHost
 from strata_aggregator.watchdog import thresholds as t
@@ -19,8 +20,7 @@ from strata_fleet.v1.query_pb2 import (
 FAULTS = (RANK_STATE_STOPPED, RANK_STATE_GONE, RANK_STATE_GPU_LOST)
 
 
-@dataclass(frozen=True)
-class Rank:
+class Rank(NamedTuple):
     """Its times are those of its own host's samples."""
 
     host: str
@@ -44,15 +44,23 @@ class Rank:
 
 
 Ranks = Mapping[tuple[str, int], Rank]  # by host and pid
+_Gpus = dict[int, gpu_pb2.GpuReading]  # by index
 
 
 def track(before: Ranks, evidence: JobEvidence, advanced_at: float | None, advancing: bool) -> Ranks:
     ranks = {}
     for host in evidence.running:
-        for process in (p for part in host.report.parts for p in part.processes):
-            if process.is_rank or process.HasField("rank"):
-                key = (host.name, process.pid)
-                ranks[key] = _observe(before.get(key), host, process, advancing)
+        listed: dict[int, _Gpus] = defaultdict(dict)
+        for index, gpu in host.gpus.items():
+            for user in gpu.processes[:]:
+                listed[user.pid][index] = gpu
+        unlisted = {index: gpu for index, gpu in host.gpus.items() if not gpu.processes_complete}
+        for part in host.report.parts:
+            for process in part.processes[:]:
+                if process.is_rank or process.HasField("rank"):
+                    was = before.get(key := (host.name, process.pid))
+                    gpus = _own(listed[key[1]], unlisted, was)
+                    ranks[key] = _observe(was, host, process, gpus, not unlisted, advancing)
     if not ranks:  # the job has ended, or its launcher is between two sets of workers
         return ranks
     now = max(rank.observed_at for rank in ranks.values())
@@ -69,25 +77,33 @@ def track(before: Ranks, evidence: JobEvidence, advanced_at: float | None, advan
             and not carries_on
         ):
             process = scan_pb2.JobProcess(pid=rank.process.pid)
-            ranks[key] = replace(rank, process=process, state=RANK_STATE_GONE, since=since, observed_at=now)
+            ranks[key] = rank._replace(process=process, state=RANK_STATE_GONE, since=since, observed_at=now)
     return ranks
 
 
-def _observe(was: Rank | None, host: RunningHost, process: scan_pb2.JobProcess, advancing: bool) -> Rank:
-    now = host.sampled_at
-    # A GPU that is lost or unreadable lists no processes, so the rank keeps the ones that it had.
-    had = {gpu.uuid for gpu in was.gpus.values()} if was else set()
-    gpus = {
-        index: gpu
-        for index, gpu in host.gpus.items()
-        if any(p.pid == process.pid for p in gpu.processes)
-        or (gpu.uuid in had and not gpu.processes_complete)
-    }
-    usual = was.usual_watts if was else None
+def _own(listing: _Gpus, unlisted: _Gpus, was: Rank | None) -> _Gpus:
+    """A GPU that is lost or unreadable lists no processes, so the rank keeps the ones that it had."""
+    if not (was and unlisted):
+        return listing
+    had = {gpu.uuid for gpu in was.gpus.values()}
+    return dict(
+        sorted((listing | {index: gpu for index, gpu in unlisted.items() if gpu.uuid in had}).items())
+    )
+
+
+def _observe(
+    was: Rank | None,
+    host: RunningHost,
+    process: scan_pb2.JobProcess,
+    gpus: _Gpus,
+    gpus_known: bool,
+    advancing: bool,
+) -> Rank:
+    now, usual = host.sampled_at, was.usual_watts if was else None
     if advancing:
         usual = _activity.usual_watts(usual, gpus.values())
     does_io = process.io_bytes_per_second >= t.WORKING_IO_BYTES_PER_SECOND
-    state = _class(process, gpus, usual, does_io, all(gpu.processes_complete for gpu in host.gpus.values()))
+    state = _class(process, gpus, usual, does_io, gpus_known)
     # A guessed number is a place in a list, which shifts when another rank ends.
     number = (
         was.number if was and was.process.rank_guessed else process.rank if process.HasField("rank") else None
@@ -117,14 +133,16 @@ def _class(
     readings = gpus.values()
     if process.state == scan_pb2.PROCESS_STATE_STOPPED:
         return RANK_STATE_STOPPED
-    if any(gpu.state == gpu_pb2.GPU_STATE_LOST for gpu in readings):
-        return RANK_STATE_GPU_LOST
-    measured = process.HasField("cpu_cores") and all(gpu.HasField("utilization_percent") for gpu in readings)
+    measured, uses_gpu = process.HasField("cpu_cores"), False
+    for gpu in readings:
+        if gpu.state == gpu_pb2.GPU_STATE_LOST:
+            return RANK_STATE_GPU_LOST
+        measured &= gpu.HasField("utilization_percent")
+        uses_gpu |= gpu.utilization_percent >= _activity.WORKING_GPU_PERCENT
     if does_io or not measured or not (gpus or gpus_known):
         return RANK_STATE_WORKING
     # It spins a core as well, so its CPU says nothing.
     if _activity.is_waiting(readings, usual_watts):
         return RANK_STATE_WAITING
-    uses_gpu = any(gpu.utilization_percent >= _activity.WORKING_GPU_PERCENT for gpu in readings)
     uses_cpu = process.runnable or process.cpu_cores >= _activity.WORKING_CORES
     return RANK_STATE_WORKING if uses_gpu or uses_cpu else RANK_STATE_ASLEEP

@@ -8,6 +8,7 @@ from functools import cached_property
 from strata_aggregator.merge.evidence import JobEvidence
 from strata_aggregator.watchdog import thresholds as t
 from strata_aggregator.watchdog.blame import Blame, blame
+from strata_aggregator.watchdog.copies import Located, copies
 from strata_aggregator.watchdog.facts import Facts, Memory, work_out
 from strata_aggregator.watchdog.ranks import FAULTS, Rank
 from strata_fleet.v1 import scan_pb2
@@ -69,6 +70,10 @@ class Judgement:
     def blame(self) -> Blame | None:
         """Only in a stall: in a healthy evaluation one rank stands out too."""
         return blame(self.facts) if self.verdict == VERDICT_STALLED else None
+
+    @cached_property
+    def copies(self) -> list[Located]:
+        return copies(self.facts.evidence)
 
     @property
     def culprits(self) -> tuple[Rank, ...]:

@@ -6,7 +6,6 @@ from pathlib import PurePosixPath
 
 from strata_aggregator.merge.evidence import DarkHost, Gap, JobEvidence
 from strata_aggregator.watchdog import rank_wording, warnings
-from strata_aggregator.watchdog.copies import copies
 from strata_aggregator.watchdog.facts import Facts
 from strata_aggregator.watchdog.rules import Judgement, Reason
 from strata_fleet._text import duration, rate, some
@@ -185,7 +184,7 @@ def _notes(judgement: Judgement, now: float) -> Iterator[str]:
     if facts.pause_seconds and evidence.running:
         yield f"it declared a pause, of which {duration(facts.pause_seconds)} is left"
     yield from warnings.about_progress(facts)
-    if found := copies(evidence):
+    if found := judgement.copies:
         yield f"warning: {len(found)} copies seem to run under this name: {some([_part(*c) for c in found])}"
     for host in evidence.running[:MOST_HOST_LINES]:
         processes = (process for part in host.report.parts for process in part.processes)

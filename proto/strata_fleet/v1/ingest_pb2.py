@@ -20,7 +20,7 @@ from strata_fleet.v1 import scan_pb2 as strata__fleet_dot_v1_dot_scan__pb2
 from strata_fleet.v1 import server_pb2 as strata__fleet_dot_v1_dot_server__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cstrata_fleet/v1/ingest.proto\x12\x0fstrata_fleet.v1\x1a!strata_fleet/v1/diagnostics.proto\x1a\x19strata_fleet/v1/gpu.proto\x1a\x1cstrata_fleet/v1/health.proto\x1a\x1astrata_fleet/v1/host.proto\x1a\x1astrata_fleet/v1/scan.proto\x1a\x1cstrata_fleet/v1/server.proto\"\xa2\x01\n\rReportRequest\x12,\n\x05hello\x18\x01 \x01(\x0b\x32\x1b.strata_fleet.v1.AgentHelloH\x00\x12-\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x1c.strata_fleet.v1.SampleBatchH\x00\x12,\n\x05reply\x18\x03 \x01(\x0b\x32\x1b.strata_fleet.v1.AgentReplyH\x00\x42\x06\n\x04kind\"\xad\x02\n\x0eReportResponse\x12\x31\n\x05hello\x18\x01 \x01(\x0b\x32 .strata_fleet.v1.AggregatorHelloH\x00\x12#\n\x03\x61\x63k\x18\x02 \x01(\x0b\x32\x14.strata_fleet.v1.AckH\x00\x12+\n\x07\x63\x61\x64\x65nce\x18\x03 \x01(\x0b\x32\x18.strata_fleet.v1.CadenceH\x00\x12,\n\x04scan\x18\x04 \x01(\x0b\x32\x1c.strata_fleet.v1.ScanRequestH\x00\x12\x32\n\x07inspect\x18\x05 \x01(\x0b\x32\x1f.strata_fleet.v1.InspectRequestH\x00\x12,\n\x05query\x18\x06 \x01(\x0b\x32\x1b.strata_fleet.v1.AgentQueryH\x00\x42\x06\n\x04kind\"\xa9\x02\n\nAgentHello\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x11\n\thost_name\x18\x04 \x01(\t\x12\x12\n\nmachine_id\x18\x05 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x06 \x01(\t\x12\x13\n\x0binstance_id\x18\x07 \x01(\t\x12\x1f\n\x17sample_interval_seconds\x18\x08 \x01(\x01\x12\x11\n\tsimulated\x18\t \x01(\x08\x12\x10\n\x08\x65ndpoint\x18\n \x01(\t\x12\x13\n\x0b\x61ggregators\x18\x0b \x03(\t\x12\x12\n\nup_seconds\x18\x0c \x01(\x01\x12\x14\n\x0cunix_seconds\x18\r \x01(\x01\x12\x10\n\x08host_key\x18\x0e \x01(\t\"J\n\x0f\x41ggregatorHello\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x10\n\x08store_id\x18\x03 \x01(\t\"\xbf\x01\n\x0bSampleBatch\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.strata_fleet.v1.Sample\x12-\n\tinventory\x18\x03 \x01(\x0b\x32\x1a.strata_fleet.v1.Inventory\x12\x0f\n\x07\x62\x61\x63klog\x18\x04 \x01(\x08\x12\r\n\x05nonce\x18\x05 \x01(\x04\x12\x10\n\x08store_id\x18\x06 \x01(\t\x12\x15\n\rstate_changed\x18\x07 \x01(\x08\"\xba\x02\n\x06Sample\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\x12*\n\x04host\x18\x03 \x01(\x0b\x32\x1c.strata_fleet.v1.HostReading\x12)\n\x04gpus\x18\x04 \x03(\x0b\x32\x1b.strata_fleet.v1.GpuReading\x12&\n\x04scan\x18\x05 \x01(\x0b\x32\x18.strata_fleet.v1.JobScan\x12.\n\x07sources\x18\x06 \x03(\x0b\x32\x1d.strata_fleet.v1.SourceStatus\x12.\n\x07servers\x18\x07 \x03(\x0b\x32\x1d.strata_fleet.v1.ServerReport\x12*\n\x08\x66indings\x18\x08 \x03(\x0b\x32\x18.strata_fleet.v1.Finding\"7\n\x03\x41\x63k\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x14\n\x07refusal\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_refusal\"A\n\x07\x43\x61\x64\x65nce\x12\x1d\n\x15send_interval_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fspacing_seconds\x18\x02 \x01(\x01\"\x1c\n\x0bScanRequest\x12\r\n\x05nonce\x18\x01 \x01(\x04\"/\n\x0eInspectRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07run_key\x18\x02 \x01(\t2^\n\rIngestService\x12M\n\x06Report\x12\x1e.strata_fleet.v1.ReportRequest\x1a\x1f.strata_fleet.v1.ReportResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cstrata_fleet/v1/ingest.proto\x12\x0fstrata_fleet.v1\x1a!strata_fleet/v1/diagnostics.proto\x1a\x19strata_fleet/v1/gpu.proto\x1a\x1cstrata_fleet/v1/health.proto\x1a\x1astrata_fleet/v1/host.proto\x1a\x1astrata_fleet/v1/scan.proto\x1a\x1cstrata_fleet/v1/server.proto\"\xba\x01\n\rReportRequest\x12,\n\x05hello\x18\x01 \x01(\x0b\x32\x1b.strata_fleet.v1.AgentHelloH\x00\x12-\n\x05\x62\x61tch\x18\x02 \x01(\x0b\x32\x1c.strata_fleet.v1.SampleBatchH\x00\x12,\n\x05reply\x18\x03 \x01(\x0b\x32\x1b.strata_fleet.v1.AgentReplyH\x00\x12\x16\n\x0cpacked_batch\x18\x04 \x01(\x0cH\x00\x42\x06\n\x04kind\"\xad\x02\n\x0eReportResponse\x12\x31\n\x05hello\x18\x01 \x01(\x0b\x32 .strata_fleet.v1.AggregatorHelloH\x00\x12#\n\x03\x61\x63k\x18\x02 \x01(\x0b\x32\x14.strata_fleet.v1.AckH\x00\x12+\n\x07\x63\x61\x64\x65nce\x18\x03 \x01(\x0b\x32\x18.strata_fleet.v1.CadenceH\x00\x12,\n\x04scan\x18\x04 \x01(\x0b\x32\x1c.strata_fleet.v1.ScanRequestH\x00\x12\x32\n\x07inspect\x18\x05 \x01(\x0b\x32\x1f.strata_fleet.v1.InspectRequestH\x00\x12,\n\x05query\x18\x06 \x01(\x0b\x32\x1b.strata_fleet.v1.AgentQueryH\x00\x42\x06\n\x04kind\"\xa9\x02\n\nAgentHello\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x10\n\x08store_id\x18\x03 \x01(\t\x12\x11\n\thost_name\x18\x04 \x01(\t\x12\x12\n\nmachine_id\x18\x05 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x06 \x01(\t\x12\x13\n\x0binstance_id\x18\x07 \x01(\t\x12\x1f\n\x17sample_interval_seconds\x18\x08 \x01(\x01\x12\x11\n\tsimulated\x18\t \x01(\x08\x12\x10\n\x08\x65ndpoint\x18\n \x01(\t\x12\x13\n\x0b\x61ggregators\x18\x0b \x03(\t\x12\x12\n\nup_seconds\x18\x0c \x01(\x01\x12\x14\n\x0cunix_seconds\x18\r \x01(\x01\x12\x10\n\x08host_key\x18\x0e \x01(\t\"J\n\x0f\x41ggregatorHello\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12\x10\n\x08store_id\x18\x03 \x01(\t\"\xbf\x01\n\x0bSampleBatch\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12(\n\x07samples\x18\x02 \x03(\x0b\x32\x17.strata_fleet.v1.Sample\x12-\n\tinventory\x18\x03 \x01(\x0b\x32\x1a.strata_fleet.v1.Inventory\x12\x0f\n\x07\x62\x61\x63klog\x18\x04 \x01(\x08\x12\r\n\x05nonce\x18\x05 \x01(\x04\x12\x10\n\x08store_id\x18\x06 \x01(\t\x12\x15\n\rstate_changed\x18\x07 \x01(\x08\"\xba\x02\n\x06Sample\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\x12*\n\x04host\x18\x03 \x01(\x0b\x32\x1c.strata_fleet.v1.HostReading\x12)\n\x04gpus\x18\x04 \x03(\x0b\x32\x1b.strata_fleet.v1.GpuReading\x12&\n\x04scan\x18\x05 \x01(\x0b\x32\x18.strata_fleet.v1.JobScan\x12.\n\x07sources\x18\x06 \x03(\x0b\x32\x1d.strata_fleet.v1.SourceStatus\x12.\n\x07servers\x18\x07 \x03(\x0b\x32\x1d.strata_fleet.v1.ServerReport\x12*\n\x08\x66indings\x18\x08 \x03(\x0b\x32\x18.strata_fleet.v1.Finding\"7\n\x03\x41\x63k\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x14\n\x07refusal\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\n\n\x08_refusal\"A\n\x07\x43\x61\x64\x65nce\x12\x1d\n\x15send_interval_seconds\x18\x01 \x01(\x01\x12\x17\n\x0fspacing_seconds\x18\x02 \x01(\x01\"\x1c\n\x0bScanRequest\x12\r\n\x05nonce\x18\x01 \x01(\x04\"/\n\x0eInspectRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07run_key\x18\x02 \x01(\t2^\n\rIngestService\x12M\n\x06Report\x12\x1e.strata_fleet.v1.ReportRequest\x1a\x1f.strata_fleet.v1.ReportResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,25 +28,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'strata_fleet.v1.ingest_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_REPORTREQUEST']._serialized_start=228
-  _globals['_REPORTREQUEST']._serialized_end=390
-  _globals['_REPORTRESPONSE']._serialized_start=393
-  _globals['_REPORTRESPONSE']._serialized_end=694
-  _globals['_AGENTHELLO']._serialized_start=697
-  _globals['_AGENTHELLO']._serialized_end=994
-  _globals['_AGGREGATORHELLO']._serialized_start=996
-  _globals['_AGGREGATORHELLO']._serialized_end=1070
-  _globals['_SAMPLEBATCH']._serialized_start=1073
-  _globals['_SAMPLEBATCH']._serialized_end=1264
-  _globals['_SAMPLE']._serialized_start=1267
-  _globals['_SAMPLE']._serialized_end=1581
-  _globals['_ACK']._serialized_start=1583
-  _globals['_ACK']._serialized_end=1638
-  _globals['_CADENCE']._serialized_start=1640
-  _globals['_CADENCE']._serialized_end=1705
-  _globals['_SCANREQUEST']._serialized_start=1707
-  _globals['_SCANREQUEST']._serialized_end=1735
-  _globals['_INSPECTREQUEST']._serialized_start=1737
-  _globals['_INSPECTREQUEST']._serialized_end=1784
-  _globals['_INGESTSERVICE']._serialized_start=1786
-  _globals['_INGESTSERVICE']._serialized_end=1880
+  _globals['_REPORTREQUEST']._serialized_end=414
+  _globals['_REPORTRESPONSE']._serialized_start=417
+  _globals['_REPORTRESPONSE']._serialized_end=718
+  _globals['_AGENTHELLO']._serialized_start=721
+  _globals['_AGENTHELLO']._serialized_end=1018
+  _globals['_AGGREGATORHELLO']._serialized_start=1020
+  _globals['_AGGREGATORHELLO']._serialized_end=1094
+  _globals['_SAMPLEBATCH']._serialized_start=1097
+  _globals['_SAMPLEBATCH']._serialized_end=1288
+  _globals['_SAMPLE']._serialized_start=1291
+  _globals['_SAMPLE']._serialized_end=1605
+  _globals['_ACK']._serialized_start=1607
+  _globals['_ACK']._serialized_end=1662
+  _globals['_CADENCE']._serialized_start=1664
+  _globals['_CADENCE']._serialized_end=1729
+  _globals['_SCANREQUEST']._serialized_start=1731
+  _globals['_SCANREQUEST']._serialized_end=1759
+  _globals['_INSPECTREQUEST']._serialized_start=1761
+  _globals['_INSPECTREQUEST']._serialized_end=1808
+  _globals['_INGESTSERVICE']._serialized_start=1810
+  _globals['_INGESTSERVICE']._serialized_end=1904
 # @@protoc_insertion_point(module_scope)

@@ -27,6 +27,11 @@ class ReportRequest(google.protobuf.message.Message):
     HELLO_FIELD_NUMBER: builtins.int
     BATCH_FIELD_NUMBER: builtins.int
     REPLY_FIELD_NUMBER: builtins.int
+    PACKED_BATCH_FIELD_NUMBER: builtins.int
+    packed_batch: builtins.bytes
+    """In place of a batch, to an aggregator with the capability "packed": its bytes as raw DEFLATE, with the last
+    32 KiB of the bytes of the stream's previous packed batch as the preset dictionary.
+    """
     @property
     def hello(self) -> global___AgentHello:
         """First, once."""
@@ -45,10 +50,11 @@ class ReportRequest(google.protobuf.message.Message):
         hello: global___AgentHello | None = ...,
         batch: global___SampleBatch | None = ...,
         reply: strata_fleet.v1.diagnostics_pb2.AgentReply | None = ...,
+        packed_batch: builtins.bytes = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["batch", b"batch", "hello", b"hello", "kind", b"kind", "reply", b"reply"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batch", b"batch", "hello", b"hello", "kind", b"kind", "reply", b"reply"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "batch", "reply"] | None: ...
+    def HasField(self, field_name: typing.Literal["batch", b"batch", "hello", b"hello", "kind", b"kind", "packed_batch", b"packed_batch", "reply", b"reply"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batch", b"batch", "hello", b"hello", "kind", b"kind", "packed_batch", b"packed_batch", "reply", b"reply"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["hello", "batch", "reply", "packed_batch"] | None: ...
 
 global___ReportRequest = ReportRequest
 
@@ -70,7 +76,9 @@ class ReportResponse(google.protobuf.message.Message):
 
     @property
     def ack(self) -> global___Ack:
-        """One for each batch."""
+        """One for each batch. An agent with the capability "sparse_acks" gets one for its first batch, for backlog,
+        for a refusal, and otherwise for at least every 16th.
+        """
 
     @property
     def cadence(self) -> global___Cadence:
@@ -314,7 +322,7 @@ global___Sample = Sample
 
 @typing.final
 class Ack(google.protobuf.message.Message):
-    """The answer to a batch. The agent does not send those samples again."""
+    """The answer to a batch and to all before it. The agent does not send those samples again."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

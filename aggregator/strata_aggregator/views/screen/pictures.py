@@ -1,7 +1,7 @@
 """The heat map and the charts, in no more detail than the window can show."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from strata_aggregator.state.host import Host
 from strata_aggregator.state.traces import NO_READING, SPAN_SECONDS
@@ -19,30 +19,35 @@ def heat_map(hosts: Sequence[Host], stalled: set[str], most: int, now: float) ->
     most = max(min(most, MOST_CELLS), 1)
     # A host's cells have a space after them.
     if sum(map(len, rows)) + len(rows) <= most:
-        return screen_pb2.HeatMap(cells=bytes(cell for row in rows for cell in row), widths=map(len, rows))
+        return screen_pb2.HeatMap(cells=b"".join(rows), widths=map(len, rows))
     size = math.ceil(len(rows) / most)
-    groups = ([cell for row in rows[at : at + size] for cell in row] for at in range(0, len(rows), size))
+    groups = (b"".join(rows[at : at + size]) for at in range(0, len(rows), size))
     return screen_pb2.HeatMap(hosts_per_cell=size, cells=bytes(map(_fold, groups)))
 
 
-def _cells(host: Host, stalled: set[str], now: float) -> list[int]:
+def _cells(host: Host, stalled: set[str], now: float) -> bytes:
     if not host.is_live(now):
-        return [NOT_LIVE] * (len(host.inventory.gpus) or 1)
-    stuck = {pid for pid, job in host.owners().items() if job in stalled} if host.jobs & stalled else set()
+        return bytes([NOT_LIVE]) * (len(host.gpu_indices) or 1)
+    if stalled.isdisjoint(host.jobs):
+        return host.once(_levels)
+    return _levels(host, {pid for pid, job in host.owners().items() if job in stalled})
+
+
+def _levels(host: Host, stuck: Collection[int] = ()) -> bytes:
     cells = [
         TROUBLE
         if gpu.state != gpu_pb2.GPU_STATE_OK
         or (stuck and any(process.pid in stuck for process in gpu.processes))
         else gpu.utilization_percent or (0 if gpu.HasField("utilization_percent") else NO_READING)
-        for gpu in host.sample.gpus
+        for gpu in host.sample.gpus[:]
     ]
-    return cells or [NO_READING]
+    return bytes(cells or [NO_READING])
 
 
-def _fold(cells: list[int]) -> int:
+def _fold(cells: bytes) -> int:
     if (worst := max(cells)) > NO_READING:
         return worst
-    levels = [cell for cell in cells if cell != NO_READING]
+    levels = cells.replace(bytes([NO_READING]), b"")
     return sum(levels) // len(levels) if levels else NO_READING
 
 
@@ -60,11 +65,10 @@ def gpu_traces(
         while at + 1 < len(points) and points[at + 1][0] <= time:
             at += 1
         chosen.append(points[at][1] if abs(time - points[at][0]) <= stands else b"")
-    indices = {info.uuid: info.index for info in host.inventory.gpus}
     return [
         screen_pb2.Trace(
             name=name,
-            gpu=indices.get(gpu.uuid),
+            gpu=host.gpu_indices.get(gpu.uuid),
             span_seconds=span,
             values=(level[n] if n < len(level) and level[n] != NO_READING else math.nan for level in chosen),
         )

@@ -36,7 +36,7 @@ class Filter:
             self._terms.append((field, value) if colon and field in _FIELDS else ("", word))
 
     def pick(self, items: Iterable[Item], facets: Callable[[Item], Facets]) -> list[Item]:
-        return [item for item in items if not self._terms or self._passes(facets(item))]
+        return [item for item in items if self._passes(facets(item))] if self._terms else list(items)
 
     def _passes(self, facets: Facets) -> bool:
         return all(self._matches(facets, field, value) for field, value in self._terms)
@@ -69,7 +69,9 @@ class Table(Generic[Item]):
     ) -> tuple[list[Sent], Item | None]:
         """The messages and the selected item. It fills `place`."""
         total, limit = len(self.items), min(window.limit, MOST_ROWS)
-        index = min(self._places.get(window.anchor, window.index), max(total - 1, 0))
+        index = min(window.index, max(total - 1, 0))
+        if window.anchor and total and self.key(self.items[index]) != window.anchor:
+            index = self._places.get(window.anchor, index)
         offset = max(min(index - min(window.row, max(limit - 1, 0)), total - limit), 0)
         place.total, place.unfiltered, place.offset, place.index = total, self.unfiltered, offset, index
         sent, size = [], 0

@@ -18,8 +18,8 @@ from strata_fleet._staleness import clear_rates
 from strata_fleet.v1 import query_pb2, screen_pb2, screen_pb2_grpc
 
 FILTER_CHARACTERS = 200
-# A sorted table serves every viewer and key press for this long, or for ten times what it cost to make.
-KEPT_SECONDS, KEPT_COSTS = 0.9, 10
+# A sorted table serves every viewer and key press for this long, or for twenty times what it cost to make.
+KEPT_SECONDS, KEPT_COSTS = 0.5, 20
 # An overview of no more hosts than this lists their GPUs too.
 FEW_HOSTS = 4
 
@@ -114,7 +114,7 @@ class ScreenService(screen_pb2_grpc.ScreenServiceServicer):
                 )
                 screen.hosts.extend(hosts)
                 for each in shared(tables.hosts).items[place.offset : place.offset + len(hosts)]:
-                    each.watched_at = now
+                    fleet.watched[each] = now
                 if host:
                     past = fleet.traces.hosts.get(host.id, ())
                     screen.traces.extend(pictures.gpu_traces(host, past, request.chart_points, now))

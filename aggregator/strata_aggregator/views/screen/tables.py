@@ -1,13 +1,14 @@
 """Each view's table: its rows, their order, and what a filter finds them by."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from strata_aggregator.chronicle import Chronicle
+from strata_aggregator.health.problems import unwell
 from strata_aggregator.state.host import Host
 from strata_aggregator.views.fleet import URGENCY
-from strata_aggregator.views.hosts import problems
 from strata_aggregator.views.jobs import is_listed
 from strata_aggregator.views.screen.rows import Facets, Filter, Item, Table
 from strata_aggregator.watchdog import wording
@@ -41,8 +42,17 @@ class Running(NamedTuple):
     job: str
 
 
+def _running(host: Host) -> list[Running]:
+    owners = host.owners()
+    return [
+        Running(host, host.gpu_indices.get(gpu.uuid), process, owners.get(process.pid, ""))
+        for gpu in host.sample.gpus[:]
+        for process in gpu.processes[:]
+    ]
+
+
+# Otherwise they are by host.
 _SORTS: dict[str, Callable[[Running], Any]] = {
-    "host": lambda row: row.host.sort_key,
     "pid": lambda row: row.process.pid,
     "gpu": lambda row: row.gpu or 0,
     "user": lambda row: row.process.user,
@@ -66,10 +76,8 @@ class Tables:
         return Table(self._filter.pick(items, facets), key, len(items))
 
     def hosts(self) -> Table[Host]:
-        def is_well(host: Host) -> bool:
-            return host.is_live(self._now) and not problems(host, self._fleet.store_id, self._now)
-
-        hosts = sorted(self._fleet.hosts.values(), key=lambda host: (is_well(host), host.sort_key))
+        first = unwell(self._fleet, self._now)
+        hosts = [*first, *itertools.filterfalse(first.__contains__, self._fleet.in_order)]
         return self._table(hosts, lambda host: f"host:{host.id.name}", self._of_host)
 
     def _of_host(self, host: Host) -> Facets:
@@ -158,13 +166,10 @@ class Tables:
 
     def processes(self, sort: str, reverse: bool) -> Table[Running]:
         rows: list[Running] = []
-        for host in sorted(self._fleet.hosts.values(), key=lambda host: host.sort_key):
-            indices, owners = {gpu.uuid: gpu.index for gpu in host.inventory.gpus}, host.owners()
-            for gpu in host.sample.gpus:
-                rows += (
-                    Running(host, indices.get(gpu.uuid), p, owners.get(p.pid, "")) for p in gpu.processes
-                )
-        rows.sort(key=_SORTS.get(sort, _SORTS["host"]))
+        for host in self._fleet.in_order:
+            rows += _running(host)
+        if sort in _SORTS:
+            rows.sort(key=_SORTS[sort])
         return self._table(
             rows[::-1] if reverse else rows,
             lambda row: f"{row.host.id.name} {row.gpu} {row.process.pid}",
@@ -240,13 +245,12 @@ class Tables:
             if judgement.verdict in URGENCY[:2] or judgement.suspect:
                 state = {URGENCY[0]: "stalled", URGENCY[1]: "unknown"}.get(judgement.verdict, "suspect")
                 yield name, state, wording.cause(judgement, now)
-            elif warning := wording.first_warning(judgement):
+            elif warning := entry.warning:
                 yield name, "warning", warning.removeprefix("warning: ")
         for service in self._board.serving.services.values():
             if service.verdict in _CONCERNS:
                 yield f"service:{service.name}", service.verdict, "; ".join(service.lines[1:])
-        for host in self._fleet.hosts.values():
-            wrong = problems(host, self._fleet.store_id, now)
+        for host, wrong in unwell(self._fleet, now).items():
             if not host.is_live(now):
                 state = "stale" if host.stream else "disconnected"
                 heard = (
@@ -255,5 +259,5 @@ class Tables:
                     else "not heard since the aggregator started"
                 )
                 yield f"host:{host.id.name}", state, "; ".join([heard, *wrong])
-            elif wrong:
+            else:
                 yield f"host:{host.id.name}", "problem", "; ".join(wrong)

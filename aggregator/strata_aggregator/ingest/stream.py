@@ -1,0 +1,76 @@
+"""The way back to one agent, and the answers that are awaited from it."""
+
+import asyncio
+import itertools
+import secrets
+
+import grpc
+
+from strata_fleet.v1 import ingest_pb2
+from strata_fleet.v1.diagnostics_pb2 import AgentQuery, AgentReply
+from strata_fleet.v1.ingest_pb2 import ReportResponse
+
+MOST_UNREAD = 2000
+
+
+class Stream:
+    def __init__(self, peer: str = "") -> None:
+        self.peer = peer
+        self.opened = (0.0, 0.0)  # on the aggregator's two clocks
+        self._queries: dict[int, asyncio.Future[AgentReply]] = {}
+        self._query_ids = itertools.count(1)
+        self.outgoing: asyncio.Queue[ReportResponse | None] = asyncio.Queue()
+        self.failure: tuple[grpc.StatusCode, str] | None = None
+        self._waiting: dict[int, asyncio.Future[bool]] = {}
+        # A random start, so that no agent can answer with another stream's nonce.
+        self._nonce = secrets.randbits(48)
+
+    def send(self, message: ReportResponse) -> None:
+        if self.outgoing.qsize() < MOST_UNREAD:
+            self.outgoing.put_nowait(message)
+        else:
+            self.end(grpc.StatusCode.RESOURCE_EXHAUSTED, "the agent does not read its stream")
+
+    def end(self, code: grpc.StatusCode, reason: str) -> None:
+        if self.failure is None:
+            self.failure = (code, reason)
+            self.outgoing.put_nowait(None)
+            self._resolve(self._nonce, False)
+
+    def ask(self) -> "asyncio.Future[bool]":
+        """Whether a scan begun after this call has been taken in. Cancel it to stop waiting."""
+        self._nonce = nonce = self._nonce + 1
+        self._waiting[nonce] = answer = asyncio.get_running_loop().create_future()
+        answer.add_done_callback(lambda _: self._waiting.pop(nonce))
+        self.send(ReportResponse(scan=ingest_pb2.ScanRequest(nonce=nonce)))
+        if self.failure:
+            self._resolve(nonce, False)
+        return answer
+
+    async def query(self, query: AgentQuery, timeout_seconds: float) -> AgentReply:
+        query.id = next(self._query_ids)
+        reply: asyncio.Future[AgentReply] = asyncio.get_running_loop().create_future()
+        self._queries[query.id] = reply
+        try:
+            self.send(ReportResponse(query=query))
+            return await asyncio.wait_for(reply, timeout_seconds)
+        except TimeoutError:
+            return AgentReply(refusal=f"no answer within {timeout_seconds:g} s")
+        finally:
+            del self._queries[query.id]
+
+    def replied(self, reply: AgentReply) -> bool:
+        """Whether it was awaited."""
+        if (waiting := self._queries.get(reply.id)) and not waiting.done():
+            waiting.set_result(reply)
+            return True
+        return False
+
+    def answered(self, nonce: int) -> None:
+        if nonce <= self._nonce:
+            self._resolve(nonce, True)
+
+    def _resolve(self, up_to: int, scanned: bool) -> None:
+        for nonce, answer in self._waiting.items():
+            if nonce <= up_to and not answer.done():
+                answer.set_result(scanned)

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 from strata_fleet_cli.connect import connect
-from strata_fleet_cli.options import Where
 from strata_fleet_cli.render.snapshot import snapshot
+from strata_fleet_cli.where import Where
 
 STRATA = str(Path(sys.executable).with_name("strata"))
 PROGRAMS = Path(__file__).parent / "programs"

@@ -109,7 +109,7 @@ def _save(path: Path, content: dict[str, Any], sync: bool) -> None:
     draft = path.with_suffix(f".{os.getpid()}.new")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-            json.dump({"format": FORMAT, **content}, file)
+            file.write(json.dumps({"format": FORMAT, **content}))
             if sync:
                 file.flush()
                 os.fsync(file.fileno())

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import copy
 import os
 import pwd
 from collections.abc import Callable, Mapping, Sequence
@@ -20,10 +19,11 @@ from strata_agent.health.xids import KernelLog
 from strata_agent.host.containers import ContainerSource
 from strata_agent.host.load import LoadSource
 from strata_agent.host.processes import ProcessSource, read_coverage
-from strata_agent.jobs.memory import JobMemory
+from strata_agent.jobs.members import Family
 from strata_agent.jobs.scan import Inputs, scan_jobs
 from strata_agent.jobs.watch import Watch
 from strata_agent.outbox import Taken
+from strata_agent.saver import Saver
 from strata_agent.servers.watch import Servers
 from strata_agent.source import Polled
 from strata_fleet._limits import SAMPLE_BYTES
@@ -37,6 +37,9 @@ OTHER_DEADLINE_SECONDS = 10.0
 # How long a sample waits for slow sources before it goes with their previous readings.
 WAIT_SECONDS = 0.5
 FIRST_WAIT_SECONDS = 3.0
+# Threads that run at once pass the interpreter's lock to and fro at each system call, which doubles their
+# cost. So each source has a moment to finish before the next begins: this long, and this long in all.
+HEAD_START_SECONDS, HEAD_STARTS_SECONDS = 0.03, 0.15
 HEALTH_SECONDS = 5.0
 # However often the gate asks.
 LEAST_GAP_SECONDS = 0.1
@@ -51,14 +54,11 @@ class Sampler:
         self._labels = config.labels
         self._rules = {rule.name: rule for rule in rules}
         self._unknown_users = frozenset(r.user for r in rules if r.user and not _user_exists(r.user))
-        self._data = data
         self._memory = data.load_jobs()
-        self._saved: dict[str, JobMemory] = {}
-        self._to_save: dict[str, JobMemory] = {}
+        self._family: Family | None = None
         self._sequence = 0
         self._inventory = host_pb2.Inventory()
         self._wake = asyncio.Event()
-        self._scan_wanted_at = 0.0
 
         coverage = read_coverage(PROC, confined=False)
         gpus = GpuSource(self.nvml.ask, coverage.host_processes and coverage.other_users_processes)
@@ -75,11 +75,11 @@ class Sampler:
             self._containers = Polled("containers", containers.read, SCAN_DEADLINE_SECONDS)
         self.watch = Watch(config, self._rules, self._memory, PROC)
         self._discover = config.discover
-        self._saving = Polled("data", self._save, OTHER_DEADLINE_SECONDS)
+        self._saver = Saver(data)
         self._scans: list[Polled[Any]] = [self._processes, *filter(None, [self._containers])]
         self._sources: list[Polled[Any]] = [self._gpus, self._load, *self._scans]
         self._examiner = Examiner()
-        self._most_gpus = self._saved_gpus = data.most_gpus()
+        self._most_gpus = data.most_gpus()
         self._kernel = Polled(
             "kernel log", KernelLog(Path("/dev/kmsg")).read, OTHER_DEADLINE_SECONDS, HEALTH_SECONDS
         )
@@ -100,7 +100,7 @@ class Sampler:
         self.nvml.release()
 
     def request_scan(self) -> None:
-        self._scan_wanted_at = self._process_source.wanted_at = clock()
+        self._process_source.wanted_at = clock()
         self._wake.set()
 
     async def run(self, publish: Callable[[Taken], None]) -> None:
@@ -108,34 +108,36 @@ class Sampler:
             while True:
                 began = clock()
                 self._wake.clear()
-                sources = [*self._sources, *self.watch.sources, *self._servers.sources]
-                if reads := list(filter(None, (source.begin() for source in sources))):
-                    await asyncio.wait(reads, timeout=WAIT_SECONDS if self._sequence else FIRST_WAIT_SECONDS)
+                await self._read(began + (WAIT_SECONDS if self._sequence else FIRST_WAIT_SECONDS))
                 taken = self._compose(clock())
                 publish(taken)
-                self._to_save = copy.deepcopy(self._memory)
-                self._saving.begin()
-                await asyncio.sleep(began + LEAST_GAP_SECONDS - clock())
-                if taken.scanned_at > self._scan_wanted_at:
+                self._saver.offer(self._memory, self._most_gpus, began)
+                if taken.scanned_at > self._process_source.wanted_at:
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(began + self._interval - clock()):
                             await self._wake.wait()
+                await asyncio.sleep(began + LEAST_GAP_SECONDS - clock())
         finally:
             self.nvml.release()
 
-    def _save(self) -> None:
-        if (memory := self._to_save) != self._saved:
-            self._data.save_jobs(memory)
-            self._saved = memory
-        if (count := self._most_gpus) != self._saved_gpus:
-            self._data.save_most_gpus(count)
-            self._saved_gpus = count
+    async def _read(self, until: float) -> None:
+        reads, patience = [], clock() + HEAD_STARTS_SECONDS
+        for source in [*self._sources, *self.watch.sources, *self._servers.sources]:
+            if read := source.begin():
+                reads.append(read)
+                await asyncio.wait([read], timeout=min(HEAD_START_SECONDS, patience - clock()))
+        if slow := [read for read in reads if not read.done()]:
+            await asyncio.wait(slow, timeout=until - clock())
 
     def _compose(self, now: float) -> Taken:
         gpus, failure = self._gpus.current(now)
         gpus = gpus or (self._gpus.last_good or GpuReport()).unreadable(failure or "")
+        table, why = self._processes.current(now)
+        if table and not (self._family and self._family.processes is table.processes):
+            self._family = Family(table.processes)
         inputs = Inputs(
-            table=self._processes.current(now),
+            table=(table, why),
+            family=self._family,
             containers=self._containers.current(now) if self._containers else (None, None),
             gpus=gpus,
             progress=self.watch.progress(now),
@@ -144,7 +146,7 @@ class Sampler:
             serving=self._servers.claimed,
         )
         self._sequence += 1
-        self._most_gpus, table = max(self._most_gpus, len(gpus.infos)), inputs.table[0]
+        self._most_gpus = max(self._most_gpus, len(gpus.infos))
         health = Readings(
             gpus,
             self._most_gpus if self._gpus.began_at else 0,
@@ -158,7 +160,9 @@ class Sampler:
             host=self._load.current(now)[0],
             gpus=gpus.readings,
             scan=scan_jobs(self._rules, self._memory, inputs, now),
-            sources=[source.status(now) for source in [*self._sources, *self.watch.sources, self._saving]],
+            sources=[
+                source.status(now) for source in [*self._sources, *self.watch.sources, self._saver.polled]
+            ],
             servers=self._servers.report(table, gpus, now),
             findings=self._examiner.examine(health, now),
         )

@@ -75,16 +75,17 @@ class Polled(Generic[T]):
             self._running.set_result(None)
         self._running = None
 
-    def status(self, now: float) -> host_pb2.SourceStatus:
-        state, reason = self._state, self._reason
+    def _standing(self, now: float) -> tuple["host_pb2.SourceState.ValueType", str]:
         if self._running and (waited := now - self._running_since) > self._deadline_seconds:
-            state, reason = host_pb2.SOURCE_STATE_FAILING, f"no answer for {duration(waited)}"
+            return host_pb2.SOURCE_STATE_FAILING, f"no answer for {duration(waited)}"
+        return self._state, self._reason
+
+    def status(self, now: float) -> host_pb2.SourceStatus:
+        state, reason = self._standing(now)
         age = None if self._good_at is None else round(max(now - self._good_at, 0), 3)
         return host_pb2.SourceStatus(name=self.name, state=state, reason=reason or None, age_seconds=age)
 
     def current(self, now: float) -> tuple[T | None, str | None]:
         """The reading, or else why there is none."""
-        status = self.status(now)
-        if status.state == host_pb2.SOURCE_STATE_OK:
-            return self.last_good, None
-        return None, status.reason
+        state, reason = self._standing(now)
+        return (self.last_good, None) if state == host_pb2.SOURCE_STATE_OK else (None, reason)

@@ -8,7 +8,7 @@ from strata_fleet._address import Endpoint
 from strata_fleet._connection import Connection, find_aggregators
 from strata_fleet._errors import UserError
 from strata_fleet._machine import state_directory
-from strata_fleet_cli.options import Where
+from strata_fleet_cli.where import Where
 
 
 def configured(where: Where) -> list[Endpoint]:

@@ -1,19 +1,17 @@
-"""What `strata gate` and `strata guard` share: their options, and reaching an aggregator that can vouch."""
+"""What `strata gate` and `strata guard` share: their options."""
 
 import shlex
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, BadParameter, Exit, Option
 
 from strata_fleet import _limits
-from strata_fleet._errors import UserError
 from strata_fleet_cli import options
 from strata_fleet_cli.console import say
 
 if TYPE_CHECKING:
-    from strata_fleet._connection import Connection
     from strata_fleet._gate import Request
 
 # Well past an agent's restart, and its back-off after the aggregator's.
@@ -89,24 +87,3 @@ def refuse_empty(option: str, command: str | None) -> None:
     """An unset variable gives an empty command, which would succeed."""
     if command is not None and not command.strip():
         raise BadParameter("it needs a command.", param_hint=option)
-
-
-def with_aggregator(where: options.Where, work: "Callable[[Connection], int]") -> Exit:
-    from strata_fleet._gate import UNKNOWN
-    from strata_fleet._machine import state_directory
-    from strata_fleet_cli.connect import configured, connect
-
-    if not (where.local or configured(where)):
-        say(
-            "unknown: no aggregator is configured, and one host cannot vouch for a fleet.",
-            "Pass --aggregator or set STRATA_AGGREGATOR; or --local, if the job runs on this host alone.",
-        )
-        return Exit(UNKNOWN)
-    try:
-        with connect(where, state_directory() / "local") as connection:
-            if connection.notice:
-                say(connection.notice)
-            return Exit(work(connection))
-    except UserError as error:
-        say(f"unknown: {error}")
-        return Exit(UNKNOWN)

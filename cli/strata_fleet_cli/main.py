@@ -1,57 +1,11 @@
-"""The `strata` command's table of subcommands, and its last word on errors."""
+"""Starts the `strata` command, and has the last word on errors."""
 
-import importlib
 import io
 import os
 import sys
-from collections.abc import Collection
-from typing import Annotated
 
-import typer
-
-from strata_fleet import __version__
 from strata_fleet._errors import UserError
 from strata_fleet_cli.console import say
-
-# Each with its module. Only the one that is run is loaded, which keeps `strata gate` quick.
-COMMANDS = {
-    **{
-        name: name
-        for name in ("fleet", "status", "jobs", "why", "gpus", "log", "history", "report", "gate", "guard")
-    },
-    **{name: name for name in ("agent", "aggregator", "init", "doctor", "silence", "token", "net")},
-    "copy-store": "init",
-}
-
-
-def build(names: Collection[str]) -> typer.Typer:
-    app = typer.Typer(
-        no_args_is_help=True,
-        add_completion=len(names) > 1,
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,
-        context_settings={"help_option_names": ["-h", "--help"]},
-        callback=_options,
-    )
-    for name in names:
-        module = importlib.import_module(f"strata_fleet_cli.commands.{COMMANDS[name]}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
-        else:
-            app.command(name)(getattr(module, name.replace("-", "_")))
-    return app
-
-
-def _version(wanted: bool) -> None:
-    if wanted:
-        print(f"strata-fleet {__version__}")
-        raise typer.Exit
-
-
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the release.")] = False,
-) -> None:
-    """Tells whether the work on your GPU hosts is advancing, and whether a relaunch is safe."""
 
 
 def main() -> None:
@@ -62,7 +16,15 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     try:
-        build([name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS)(obj=environment)
+        words = sys.argv[1:]
+        if words[:1] == ["gate"] and words[1:] and words[1][:1] != "-" and words[2:3] in ([], ["--"]):
+            from strata_fleet_cli.passing import without_options
+
+            if (status := without_options(words[1], words[3:], environment)) is not None:
+                sys.exit(status)
+        from strata_fleet_cli.commands.table import COMMANDS, build
+
+        build([name for name in words[:1] if name in COMMANDS] or COMMANDS)(obj=environment)
     except UserError as error:
         say(f"strata: {error}")
         sys.exit(1)

@@ -1,6 +1,5 @@
 """Options that several commands share."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,16 +62,3 @@ def size(name: str, help: str) -> Any:
             raise BadParameter(f"{value!r} is not a size with its unit, such as 500MiB or 40GiB.") from None
 
     return Option(name, metavar="SIZE", parser=parse, help=help)
-
-
-@dataclass(frozen=True)
-class Where:
-    """The user's choice of aggregator."""
-
-    aggregator: str | None
-    tls_ca: Path | None
-    insecure: bool
-    local: bool = False
-    config: Path | None = None
-    demo: bool = False
-    demo_hosts: int | None = None

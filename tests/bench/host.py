@@ -40,7 +40,7 @@ def agent(cluster):
         with running("env", *environment, *exporter, ready=f"http://127.0.0.1:{port}/metrics") as peer:
             threading.Thread(target=scrape, daemon=True).start()
             idle(900)
-            ours, theirs = cores(host.agent, peer, seconds=8)
+            ours, theirs = cores(host.agent, peer, seconds=20)
             assert "process_gpu_memory" in get(f"http://127.0.0.1:{port}/metrics")
             assert cluster.job("job")["step"] and cluster.status()["services"]
             print(f"agent: {spread(ours, 100)} % of a core, {mebibytes(host.agent):.0f} MiB")

@@ -14,11 +14,16 @@ def tree(process):
     return [root, *root.children(recursive=True)]
 
 
+def cpu_seconds(process):
+    """From its CPU clock, since /proc counts in ticks of 10 ms."""
+    return time.clock_gettime(~process.pid << 3 | 2)
+
+
 def cores(*processes, seconds=5):
     """For each process, its share of a core in each window. All are measured over the same windows."""
 
     def used():
-        return time.monotonic(), [sum(sum(p.cpu_times()[:4]) for p in tree(each)) for each in processes]
+        return time.monotonic(), [sum(map(cpu_seconds, tree(each))) for each in processes]
 
     marks = [used()]
     for _ in range(WINDOWS):

@@ -19,6 +19,8 @@ from strata_agent.gpu.nvml import Calls, Fields
 HUNG_SECONDS = 2.0
 # For a whole answer, where calls are slow without being hung.
 ANSWER_SECONDS = 6.0
+# Threads that run at once pass the interpreter's lock to and fro at each call, which doubles their cost.
+HEAD_START_SECONDS = 0.005
 PCIE_INTERVAL_SECONDS = 5.0
 # NVLink takes five calls for each link.
 LINK_INTERVAL_SECONDS = 20.0
@@ -33,6 +35,7 @@ class Task:
         self._outcome: Fields | Exception | None = None
         self._thread = threading.Thread(target=self._run, args=(read,), daemon=True)
         self._thread.start()
+        self._thread.join(HEAD_START_SECONDS)
 
     def _run(self, read: Callable[[Calls], Fields]) -> None:
         try:

@@ -1,6 +1,6 @@
 """Turns the NVML child's answers into messages, keyed by UUID, with each process looked up."""
 
-import contextlib
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -56,20 +56,22 @@ class GpuSource:
         self._known: dict[str, gpu_pb2.GpuInfo] = {}
         self._pids: dict[str, set[int]] = {}
         self._xids: dict[tuple[str, int], float] = {}
-        self._commands: dict[psutil.Process, tuple[float, str, str]] = {}
+        self._commands: dict[int, tuple[float, str, str]] = {}
 
     def read(self) -> GpuReport:
         answer = self._ask()
         readings = self._identify(answer["gpus"])
         self._xids = self._xids | {(uuid, code): clock() for uuid, code in answer["xids"]}
-        self._commands = {process: known for process, known in self._commands.items() if known[0] > clock()}
         holders: set[int] = set()
         for uuid, reading in readings.items():
-            listed = {process.pid for process in reading.processes}
+            listed = {process.pid for process in reading.processes[:]}
             holders |= listed
             whole = reading.processes_complete or reading.state == gpu_pb2.GPU_STATE_LOST
             self._pids[uuid] = listed if whole else listed | self._pids.get(uuid, set())
             self._look_up(reading)
+        self._commands = {
+            p: known for p, known in self._commands.items() if p in holders and known[0] > clock()
+        }
         infos = sorted(self._known.values(), key=lambda info: (info.index, info.uuid))
         return GpuReport(
             infos,
@@ -96,11 +98,12 @@ class GpuSource:
                 named[uuid] = gpu
         readings = {}
         for uuid, gpu in named.items():
-            info = gpu_pb2.GpuInfo()
-            info.MergeFrom(self._known.get(uuid, info))
-            info.MergeFrom(gpu_pb2.GpuInfo(**gpu["info"] | {"uuid": uuid}))
-            info.index = gpu["info"]["index"]
-            self._known[uuid] = info
+            if (said := gpu_pb2.GpuInfo(**gpu["info"] | {"uuid": uuid})) != self._known.get(uuid):
+                info = gpu_pb2.GpuInfo()
+                info.MergeFrom(self._known.get(uuid, info))
+                info.MergeFrom(said)
+                info.index = said.index
+                self._known[uuid] = info
             readings[uuid] = gpu_pb2.GpuReading(**gpu["reading"] | {"uuid": uuid})
         for uuid in missing:
             if uuid.startswith(_UNIDENTIFIED):
@@ -117,15 +120,16 @@ class GpuSource:
             reading.memory_used_bytes = memory.total - memory.available
         # In a container the driver leaves out other namespaces' processes, or gives pids that mean nothing.
         reading.processes_complete &= self._sees_all_pids
-        for process in list(reading.processes):
+        for process in reading.processes[:]:
             try:
-                found = psutil.Process(process.pid)
-                with contextlib.suppress(psutil.AccessDenied, psutil.ZombieProcess):
-                    if found not in self._commands:
-                        process.user = found.username()
-                        command = safe_command(found.cmdline() or [found.name()])
-                        self._commands[found] = (clock() + COMMAND_SECONDS, process.user, command)
-                    _, process.user, process.command = self._commands[found]
+                if process.pid not in self._commands or not os.access(f"/proc/{process.pid}", os.F_OK):
+                    found = psutil.Process(process.pid)
+                    process.user = found.username()
+                    command = safe_command(found.cmdline() or [found.name()])
+                    self._commands[process.pid] = (clock() + COMMAND_SECONDS, process.user, command)
+                _, process.user, process.command = self._commands[process.pid]
+            except (psutil.AccessDenied, psutil.ZombieProcess):
+                pass
             except psutil.NoSuchProcess:
                 if self._sees_all_pids:
                     reading.processes.remove(process)

@@ -4,15 +4,18 @@ import contextlib
 import os
 import re
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
+
+from strata_agent.host.files import read
 
 # Long enough to span a step's pauses, and short enough that a hang shows in seconds.
 WINDOW_SECONDS = 4.0
 _LEAST_WINDOW_SECONDS = 0.5
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_MOVED = re.compile(rb"^(?:rchar|wchar|read_bytes|write_bytes): (\d+)", re.MULTILINE)
 # The kernel's function names differ between versions; these parts of them do not.
 _SLEEPS = {
     "futex": "lock",
@@ -44,13 +47,13 @@ class Meter:
         self._proc = proc
         self._past: dict[int, deque[_Counters]] = {}
 
-    def read(self, pids: Collection[int], now: float) -> dict[int, Activity]:
-        """A process is missing from the result until it has been watched for a moment."""
-        self._past = {pid: self._past.get(pid, deque()) for pid in pids}
+    def read(self, stats: Mapping[int, list[bytes]], now: float) -> dict[int, Activity]:
+        """From each one's `stat` fields, after its name. It is missing until it has been watched a moment."""
+        self._past = {pid: self._past.get(pid, deque()) for pid in stats}
         found = {}
         for pid, past in self._past.items():
             with contextlib.suppress(OSError, IndexError):
-                past.append(last := self._counters(pid, now))
+                past.append(last := self._counters(pid, stats[pid], now))
                 while len(past) > 2 and now - past[1].at >= WINDOW_SECONDS:
                     past.popleft()
                 first = past[0]
@@ -69,17 +72,15 @@ class Meter:
                     )
         return found
 
-    def _counters(self, pid: int, now: float) -> _Counters:
-        stat = (self._proc / f"{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+    def _counters(self, pid: int, stat: list[bytes], now: float) -> _Counters:
         moved = None
         with contextlib.suppress(OSError):
-            text = (self._proc / f"{pid}/io").read_text()
-            moved = sum(map(int, re.findall(r"^(?:rchar|wchar|read_bytes|write_bytes): (\d+)", text, re.M)))
+            moved = sum(map(int, _MOVED.findall(read(f"{self._proc}/{pid}/io"))))
         # Its own time, and that of the children that it has waited for.
         return _Counters(now, sum(map(int, stat[11:15])) / _TICKS_PER_SECOND, moved, stat[0])
 
     def _sleep(self, pid: int) -> str | None:
         with contextlib.suppress(OSError):
-            function = (self._proc / f"{pid}/wchan").read_text()
+            function = read(f"{self._proc}/{pid}/wchan").decode()
             return next((kind for sign, kind in _SLEEPS.items() if sign in function), None)
         return None

@@ -13,6 +13,8 @@ from strata_fleet.v1 import host_pb2
 
 # CPU time is counted in ticks of 10 ms, so a shorter window is mostly rounding.
 CPU_WINDOW_SECONDS = 0.1
+# For what changes slowly, or is already an average over 10 s.
+SLOW_SECONDS = 5.0
 
 
 class LoadSource:
@@ -20,22 +22,18 @@ class LoadSource:
         self._proc = proc
         self._sys = sys
         self._cpu = (clock(), *_cpu_seconds())
+        self._slow = (0.0, host_pb2.HostReading())
+        self._devices: dict[str, set[str]] = {}
 
     def read(self) -> host_pb2.HostReading:
-        reading = host_pb2.HostReading()
-        parts: list[Callable[[host_pb2.HostReading], None]] = [
-            self._read_cpu,
-            _read_memory,
-            _read_swap,
-            _read_space,
-            self._read_pressure,
-            self._read_disks,
-            self._read_network,
-        ]
-        for part in parts:
-            # Each may be missing alone: pressure needs a kernel option, and sandboxes hide disks.
-            with contextlib.suppress(OSError, NotImplementedError):
-                part(reading)
+        if clock() >= self._slow[0]:
+            self._slow = (clock() + SLOW_SECONDS, _gather(_read_swap, _read_space, self._read_pressure))
+            self._devices = {
+                kind: {path.parent.name for path in self._sys.glob(f"{kind}/*/device")}
+                for kind in ("block", "class/net")
+            }
+        reading = _gather(self._read_cpu, _read_memory, self._read_disks, self._read_network)
+        reading.MergeFrom(self._slow[1])
         reading.up_seconds = clock()
         return reading
 
@@ -55,17 +53,26 @@ class LoadSource:
     def _read_disks(self, reading: host_pb2.HostReading) -> None:
         # Partitions, RAID and LVM would count the same bytes again.
         disks = psutil.disk_io_counters(perdisk=True)
-        if real := [io for name, io in disks.items() if (self._sys / "block" / name / "device").exists()]:
+        if real := [io for name, io in disks.items() if name in self._devices["block"]]:
             reading.disk_read_bytes = sum(io.read_bytes for io in real)
             reading.disk_written_bytes = sum(io.write_bytes for io in real)
 
     def _read_network(self, reading: host_pb2.HostReading) -> None:
         # So would bonds and bridges; but a container has only virtual interfaces.
         links = {name: io for name, io in psutil.net_io_counters(pernic=True).items() if name != "lo"}
-        real = [io for name, io in links.items() if (self._sys / "class/net" / name / "device").exists()]
+        real = [io for name, io in links.items() if name in self._devices["class/net"]]
         if counted := real or list(links.values()):
             reading.network_received_bytes = sum(io.bytes_recv for io in counted)
             reading.network_sent_bytes = sum(io.bytes_sent for io in counted)
+
+
+def _gather(*parts: Callable[[host_pb2.HostReading], None]) -> host_pb2.HostReading:
+    reading = host_pb2.HostReading()
+    for part in parts:
+        # Each may be missing alone: pressure needs a kernel option, and sandboxes hide disks.
+        with contextlib.suppress(OSError, NotImplementedError):
+            part(reading)
+    return reading
 
 
 def _cpu_seconds() -> tuple[float, float]:

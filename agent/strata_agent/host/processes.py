@@ -4,12 +4,16 @@ import contextlib
 import glob
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from strata_agent.host.activity import Activity, Meter
+from strata_agent.host.files import read
+from strata_agent.host.freezer import Freezer
 from strata_agent.source import SourceError
 from strata_fleet._machine import clock, user_name
 from strata_fleet.v1 import scan_pb2
@@ -57,6 +61,7 @@ class ProcessTable:
     processes: Mapping[int, Process]
     coverage: scan_pb2.Coverage
     activity: Mapping[int, Activity] = field(default_factory=dict)  # of the watched
+    afresh: bool = True  # nothing that follows from an earlier table is to be kept
 
 
 def read_coverage(proc: Path, confined: bool) -> scan_pb2.Coverage:
@@ -82,72 +87,120 @@ def children_of(processes: Iterable[Process]) -> dict[int, list[Process]]:
     return dict(children)
 
 
+class _Entry(NamedTuple):
+    process: Process
+    key: object  # while it is the same, so is the process
+    stat: list[bytes]  # only of a watched one
+    cpu_nanoseconds: int | None
+
+
 class ProcessSource:
     def __init__(self, proc: Path, cgroups: Path, confine: int | None) -> None:
         # Set from outside to the jobs' pids: activity and the freezer are too dear to read for every process.
         self.watched: frozenset[int] = frozenset()
         # Set from outside to when the gate last asked, which always gets a scan of every process.
         self.wanted_at = 0.0
-        self._whole_at = float("-inf")
+        self._whole_at = self._reviewed_at = float("-inf")
         self._proc = proc
-        self._cgroups = cgroups
         self._meter = Meter(proc)
+        self._freezer = Freezer(proc, cgroups)
         self._confine = confine
         self._root_started_at: float | None = None
         self._inside: set[tuple[int, float]] = set()
-        self._cache: dict[int, tuple[object, Process]] = {}
+        self._listed: set[str] = set()
+        self._entries: dict[int, _Entry] = {}
+        self._young: set[int] = set()
+        self._frozen: set[int] = set()
+        self._changed = True
+        self._table = ProcessTable({}, scan_pb2.Coverage())
 
     def read(self) -> ProcessTable:
-        found: dict[int, tuple[object, Process]] = {}
-        tried: set[int] = set()
-        began = clock()
-        whole = self.wanted_at >= self._whole_at or began - self._whole_at >= SETTLED_SECONDS
-        settled, settled_by = {} if whole else self._cache, began - SETTLED_SECONDS
+        """Its `processes` is the same object for as long as none has changed."""
+        began, watched = clock(), self.watched
+        whole = self.wanted_at >= self._whole_at
+        review = whole or began - self._reviewed_at >= SETTLED_SECONDS
+        due = self._young | watched
+        if whole:
+            due, self._listed = set(self._entries), set()
+        elif review:
+            due |= {pid for pid, entry in self._entries.items() if self._may_have_changed(pid, entry)}
+        try:
+            self._update(due, watched)
+        except OSError:
+            self._whole_at = float("-inf")
+            raise
+        self._whole_at = began if whole else self._whole_at
+        self._reviewed_at = began if review else self._reviewed_at
+        entries, table = self._entries, self._table
+        self._young = {
+            pid
+            for pid in self._young & entries.keys()
+            if entries[pid].process.started_at > began - SETTLED_SECONDS
+        }
+        frozen = self._freezer.frozen(watched & entries.keys(), review)
+        if self._changed or frozen != self._frozen:
+            processes = {pid: entry.process for pid, entry in entries.items()}
+            processes |= {pid: replace(processes[pid], stopped=True) for pid in frozen}
+            processes = processes if self._confine in (None, 1) else self._confined(processes)
+            table = replace(table, processes=processes)
+            self._changed, self._frozen = False, frozen
+        self._table = replace(
+            table,
+            coverage=read_coverage(self._proc, self._confine is not None) if review else table.coverage,
+            activity=self._meter.read(
+                {pid: entries[pid].stat for pid in watched & table.processes.keys()}, clock()
+            ),
+            afresh=review,
+        )
+        return self._table
+
+    def _may_have_changed(self, pid: int, entry: _Entry) -> bool:
+        """One that has not run since has made no exec."""
+        orphaned = entry.process.parent and str(entry.process.parent) not in self._listed
+        return bool(orphaned) or entry.cpu_nanoseconds is None or entry.cpu_nanoseconds != _cpu_time(pid)
+
+    def _update(self, due: set[int], watched: frozenset[int]) -> None:
+        entries = self._entries
         # A process that forks and exits while we read would otherwise leave no trace.
         for _ in range(_RELISTS):
-            if not (new := {int(name) for name in os.listdir(self._proc) if name.isdigit()} - tried):
-                break
-            tried |= new
-            for pid in new:
-                if (
-                    (known := settled.get(pid))
-                    and known[1].started_at < settled_by
-                    and pid not in self.watched
-                ):
-                    found[pid] = known
-                    continue
+            listed = set(os.listdir(self._proc))
+            due |= {int(name) for name in listed ^ self._listed if name.isdigit()}
+            calm, self._listed = listed == self._listed, listed
+            for pid in due:
+                was, entry = entries.get(pid), None
                 with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):
-                    if entry := self._read_process(pid):
-                        found[pid] = entry
-        self._cache, self._whole_at = found, began if whole else self._whole_at
-        processes = {pid: process for pid, (_, process) in found.items()}
-        if self._confine not in (None, 1):
-            processes = self._confined(processes)
-        for pid in self.watched & processes.keys():
-            if self._frozen(pid):
-                processes[pid] = replace(processes[pid], stopped=True)
-        activity = self._meter.read(self.watched & processes.keys(), clock())
-        return ProcessTable(processes, read_coverage(self._proc, self._confine is not None), activity)
+                    entry = self._read_process(pid, pid in watched) if str(pid) in listed else None
+                if entry:
+                    entries[pid] = entry
+                elif was:
+                    calm = False
+                    del entries[pid]
+                if (entry and entry.process) is not (was and was.process):
+                    self._changed = True
+                    self._young.add(pid)
+            if calm:
+                break
+            due = set()
 
-    def _read_process(self, pid: int) -> tuple[object, Process] | None:
-        folder = f"{self._proc}/{pid}"
-        head, _, tail = _read(f"{folder}/stat").rpartition(b") ")
+    def _read_process(self, pid: int, watched: bool) -> _Entry | None:
+        folder, ran = f"{self._proc}/{pid}", None if watched else _cpu_time(pid)
+        head, _, tail = read(f"{folder}/stat").rpartition(b") ")
         stat = tail.split()  # stat[n] is field n + 3 of proc_pid_stat(5)
         # A zombie whose other threads still run, or still tear down, is not gone.
         if not stat or int(stat[6]) & _KERNEL_THREAD or (stat[0] in b"ZX" and int(stat[17]) <= 1):
             return None
-        command = _read(f"{folder}/cmdline")
+        command = read(f"{folder}/cmdline")
         # Field 50, the environment's address, changes at an exec that keeps the same command line.
         threads = stat[17] if SPAWNED.encode() in command else None
         key = (head, stat[0] == b"T", stat[1], stat[3], stat[19], stat[47:48], command, threads)
-        if (cached := self._cache.get(pid)) and cached[0] == key:
-            return cached
+        if (known := self._entries.get(pid)) and known.key == key:
+            return _Entry(known.process, known.key, stat if watched else [], ran)
         environment = b""
         with contextlib.suppress(PermissionError, ProcessLookupError):
-            environment = _read(f"{folder}/environ")
+            environment = read(f"{folder}/environ")
         kept = (entry for entry in environment.split(b"\0") if entry.startswith(_PREFIXES))
         variables = dict(entry.decode(errors="replace").split("=", 1) for entry in kept)
-        return key, Process(
+        process = Process(
             pid=pid,
             parent=int(stat[1]),
             session=int(stat[3]),
@@ -160,6 +213,7 @@ class ProcessSource:
             distributed=threads is not None and _has_collectives(folder),
             namespace=_namespace(folder) if "KUBERNETES_SERVICE_HOST" in variables else "",
         )
+        return _Entry(process, key, stat if watched else [], ran)
 
     def _confined(self, processes: dict[int, Process]) -> dict[int, Process]:
         """The root's descendants, with orphans that were seen among them or are in the root's session."""
@@ -182,28 +236,12 @@ class ProcessSource:
         self._inside = {(process.pid, process.started_at) for process in inside.values()}
         return inside
 
-    def _frozen(self, pid: int) -> bool:
-        """Slurm and Docker suspend with the cgroup freezer, which does not show in a process's state."""
-        with contextlib.suppress(OSError):
-            for line in os.fsdecode(_read(f"{self._proc}/{pid}/cgroup")).splitlines():
-                _, controllers, group = line.split(":", 2)
-                if "freezer" in controllers.split(","):
-                    checks = [(f"freezer{group}/freezer.state", b"FROZEN")]
-                elif not controllers:  # version 2, mounted alone or beside version 1
-                    checks = [(f"{mount}{group}/cgroup.events", b"frozen 1") for mount in (".", "unified")]
-                else:
-                    continue
-                for name, sign in checks:
-                    if (path := self._cgroups / name).is_file() and sign in path.read_bytes():
-                        return True
-        return False
-
 
 def _has_collectives(folder: str) -> bool:
     """PyTorch names the threads of a process group."""
     for thread in os.listdir(f"{folder}/task"):
         with contextlib.suppress(OSError):
-            if _read(f"{folder}/task/{thread}/comm").startswith((b"pt_gloo", b"gloo_", b"pt_nccl")):
+            if read(f"{folder}/task/{thread}/comm").startswith((b"pt_gloo", b"gloo_", b"pt_nccl")):
                 return True
     return False
 
@@ -211,15 +249,18 @@ def _has_collectives(folder: str) -> bool:
 def _namespace(folder: str) -> str:
     """From the pod's mounts, which spares opening a file that the pod controls."""
     with contextlib.suppress(OSError):
-        if found := re.search(rb"/pods/([0-9a-f-]{36})/", _read(f"{folder}/mountinfo")):
+        if found := re.search(rb"/pods/([0-9a-f-]{36})/", read(f"{folder}/mountinfo")):
             for logs in glob.iglob(f"/var/log/pods/*_{found[1].decode()}"):  # NAMESPACE_POD_UID
                 return Path(logs).name.partition("_")[0]
     return ""
 
 
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        return file.readall()
+def _cpu_time(pid: int) -> int | None:
+    """From the clock that clock_getcpuclockid(3) would name, at a twentieth of the cost of a file."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | 2)
+    except OSError:
+        return None
 
 
 def _status(path: Path) -> dict[str, str]:

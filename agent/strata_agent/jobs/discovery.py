@@ -49,8 +49,10 @@ def discover(
             known = [p for pid, at in job.members.items() if (p := processes.get(pid)) and p.started_at == at]
             taken |= family.members(name, None, known).keys()
     # Ranks first, since they say most; those of Lightning's that have no environment come after the rest.
+    likely = {p.pid for p in family.telling if p.variables}.union(ranks, gpu_holders) & processes.keys()
     for process in sorted(
-        processes.values(), key=lambda p: (p.pid not in ranks, not p.variables, p.started_at)
+        map(processes.__getitem__, sorted(likely - taken)),
+        key=lambda p: (p.pid not in ranks, not p.variables, p.started_at),
     ):
         if process.pid in taken or not _is_training(family, process, ranks, gpu_holders):
             continue
@@ -64,8 +66,6 @@ def discover(
 def _is_training(
     family: Family, process: Process, ranks: Mapping[int, Rank], gpu_holders: Collection[int]
 ) -> bool:
-    if not (process.variables or process.pid in ranks or process.pid in gpu_holders):
-        return False
     program = family.program(process)
     if program.kind is not Kind.ORDINARY or _NOT_TRAINING.search(" ".join(program.runs[1:] or program.runs)):
         return False

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from strata_agent.config import Rule
-from strata_agent.host.processes import Process, children_of
+from strata_agent.host.processes import SPAWNED, Process, children_of
 from strata_agent.jobs.programs import Kind, Program, identify, names
 from strata_fleet._limits import is_explicit_name
 from strata_fleet.v1 import scan_pb2
@@ -13,14 +13,17 @@ _NEVER_THE_JOB = (Kind.SHELL, Kind.BYSTANDER, Kind.GATE)
 
 
 class Family:
-    """One scan's processes, with what is needed to walk them."""
+    """A table's processes, with what is needed to walk them."""
 
     def __init__(self, processes: Mapping[int, Process]) -> None:
         self.processes = processes
         self.marked: dict[str, list[Process]] = defaultdict(list)
         self.children = children_of(processes.values())
         self._programs: dict[int, Program] = {}
-        for process in processes.values():
+        self._matching: dict[str, list[Process]] = {}  # by the rule's name
+        # Only these can be ranks, or carry a job's name.
+        self.telling = [p for p in processes.values() if p.variables or SPAWNED in p.arguments]
+        for process in self.telling:
             if is_explicit_name(name := process.variables.get("STRATA_JOB", "")):
                 self.marked[name].append(process)
 
@@ -38,7 +41,9 @@ class Family:
 
     def members(self, name: str, rule: Rule | None, known: Iterable[Process]) -> dict[int, Process]:
         """Those that match the rule, carry the name or were members before, and all that they started."""
-        matching = [p for p in self.processes.values() if self._matches(p, rule)] if rule else []
+        if rule and rule.name not in self._matching:
+            self._matching[rule.name] = [p for p in self.processes.values() if self._matches(p, rule)]
+        matching = self._matching[rule.name] if rule else []
         members = {process.pid: process for process in matching}
         waiting = [
             *matching,

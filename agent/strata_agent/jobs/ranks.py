@@ -35,10 +35,7 @@ def find_ranks(family: Family, gpu_holders: Collection[int]) -> dict[int, Rank]:
     """Every numbered rank on the host, by pid."""
     processes = family.processes
     claims = {
-        process.pid: claim
-        for process in processes.values()
-        if (process.variables or SPAWNED in process.arguments)
-        and (claim := _claim(family, process, gpu_holders))
+        process.pid: claim for process in family.telling if (claim := _claim(family, process, gpu_holders))
     }
     # Data-loader workers inherit their rank's whole environment.
     ranks = {

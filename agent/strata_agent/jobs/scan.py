@@ -33,6 +33,7 @@ class Inputs:
     unknown_users: frozenset[str] = frozenset()
     discover: bool = False
     serving: frozenset[int] = frozenset()  # inference servers' processes, which are no training job
+    family: Family | None = None  # the table's, where it is kept from an earlier scan
 
 
 def scan_jobs(
@@ -51,7 +52,7 @@ def scan_jobs(
     scan = scan_pb2.JobScan(coverage=table.coverage)
     if inputs.containers != (None, None):
         scan.coverage.containers = inputs.containers[0] is not None
-    family = Family(table.processes)
+    family = inputs.family or Family(table.processes)
     ranks = find_ranks(family, inputs.gpus.holders)
     ended = []
 

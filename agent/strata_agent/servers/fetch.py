@@ -2,12 +2,12 @@
 
 import contextlib
 import http.client
+import io
 import json
 import socket
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from strata_fleet._machine import clock
@@ -72,17 +72,10 @@ def fetch(url: str, path: str, key: str | None, until: float) -> Answer:
     # JSON first, since the Strata engine imitates vLLM when asked for text. Prometheus pages ignore it.
     headers = {"Accept": "application/json, */*"} | ({"Authorization": f"Bearer {key}"} if key else {})
     try:
-        connection.connect()
-        # A socket's timeout is for each read, so a server that drips bytes would never reach it.
-        alarm = threading.Timer(until - clock(), _cut, [connection.sock])
-        alarm.daemon = True
-        alarm.start()
-        try:
-            connection.request("GET", parts.path + path, headers=headers)
-            with connection.getresponse() as response:
-                body = response.read(ANSWER_BYTES + 1)
-        finally:
-            alarm.cancel()
+        connection.request("GET", parts.path + path, headers=headers)
+        with http.client.HTTPResponse(cast("socket.socket", _Hurried(connection.sock, until))) as response:
+            response.begin()
+            body = response.read(ANSWER_BYTES + 1)
         if clock() >= until:
             raise TimeoutError
     except ConnectionRefusedError as error:
@@ -102,6 +95,21 @@ def fetch(url: str, path: str, key: str | None, until: float) -> Answer:
     return Answer(path, response.status, body.decode("utf-8-sig", "replace"), started)
 
 
-def _cut(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+class _Hurried(io.RawIOBase):
+    """A socket's timeout is for each read, so a server that drips bytes would never reach it."""
+
+    def __init__(self, connection: socket.socket, until: float) -> None:
+        self._connection = connection
+        self._until = until
+
+    def makefile(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if (left := self._until - clock()) <= 0:
+            raise TimeoutError
+        self._connection.settimeout(left)
+        return self._connection.recv_into(buffer)

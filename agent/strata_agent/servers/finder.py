@@ -17,7 +17,7 @@ from strata_agent.servers import sockets
 from strata_agent.servers.engines import ENGINES
 
 # Searching every process for a socket's owner is dear, and fails each time for another user's.
-SEARCH_SECONDS = 10.0
+SEARCH_SECONDS = 60.0
 _MENTIONS = re.compile(r"vllm|sglang|llama-server|text-generation|tritonserver|ollama|serve\b")
 _LEADER_OPTIONS = ("--dist-init-addr", "--nccl-init-addr", "--master-addr", "--data-parallel-address")
 
@@ -45,7 +45,7 @@ class Finder:
         # Where each recognised process listens, once it does.
         self._addresses: dict[tuple[int, float], tuple[str, int]] = {}
         self._owners: dict[str, tuple[int, float] | None] = {}
-        self._searched_at = float("-inf")
+        self._searched: dict[str, tuple[set[str], float]] = {}  # for which sockets, and when
 
     def find(self, processes: Mapping[int, Process], now: float) -> dict[str, Sighting]:
         """By URL."""
@@ -139,11 +139,13 @@ class Finder:
     def _search(
         self, url: str, inodes: set[str], processes: Mapping[int, Process], now: float
     ) -> Process | None:
-        if url in self._owners and self._owners[url] is None and now - self._searched_at < SEARCH_SECONDS:
+        sought, at = self._searched.get(url, (set(), now))
+        if sought == inodes and self._owners[url] is None and now - at < SEARCH_SECONDS:
             return None
         held = sockets.inodes(self._proc, sorted(processes, key=lambda pid: processes[pid].started_at))
         owner = next((processes[held[inode]] for inode in inodes if inode in held), None)
-        self._owners[url], self._searched_at = (owner.pid, owner.started_at) if owner else None, now
+        self._owners[url] = (owner.pid, owner.started_at) if owner else None
+        self._searched[url] = (inodes, now)
         return owner
 
     def _is_local(self, host: str) -> bool:

@@ -1,6 +1,7 @@
 """An engine's series from a Prometheus page, by their names without the engine's prefix."""
 
 import contextlib
+import functools
 import itertools
 import re
 from collections import defaultdict
@@ -28,11 +29,10 @@ class Metrics:
         pattern = rf"^(?:ray_)?{prefix}[:_]((?:{wanted})(?:_total|_bucket|_count|_sum)?[ \t{{].*)"
         series: dict[str, list[tuple[Labels, float]]] = defaultdict(list)
         for line in re.findall(pattern, text, re.MULTILINE):
-            with contextlib.suppress(ValueError, IndexError):
-                for family in text_string_to_metric_families(line):
-                    for sample in family.samples:
-                        if values.number(sample.value) is not None:
-                            series[sample.name.removesuffix("_total")].append((sample.labels, sample.value))
+            plain = _PLAIN.fullmatch(line)
+            for name, labels, value in _parse_known(f"{plain[1]} 0") if plain else _parse_line(line):
+                if values.number(value := float(plain[2]) if plain else value) is not None:
+                    series[name].append((labels, value))
         return cls(series)
 
     def where(self, keep: Callable[[Labels], bool]) -> "Metrics":
@@ -76,6 +76,18 @@ class Metrics:
             count=count,
             sum_seconds=values.number(sum(self.all(f"{name}_sum"))) or 0,
         )
+
+
+def _parse_line(line: str) -> list[tuple[str, Labels, float]]:
+    with contextlib.suppress(ValueError, IndexError):
+        samples = (sample for family in text_string_to_metric_families(line) for sample in family.samples)
+        return [(sample.name.removesuffix("_total"), sample.labels, sample.value) for sample in samples]
+    return []
+
+
+# From one poll to the next only the values change, and it is the labels that are dear to parse.
+_PLAIN = re.compile(r"([^#]{1,500}\}) (\d{1,15}(?:\.\d+)?(?:e[+-]\d+)?)", re.ASCII)
+_parse_known = functools.lru_cache(4096)(_parse_line)
 
 
 def start_time(text: str) -> str:

@@ -31,11 +31,14 @@ class Servers:
         self._proc = proc
         self._boot_id = boot_id()
         self._sightings: dict[str, Sighting] = {}
+        self._processes: object = None  # among which they were sighted
         self._servers: dict[str, _Server] = {}
 
     def find(self, table: ProcessTable) -> ProcessTable:
         """Part of the scan of processes, so that the gate's word on a server is as fresh as that scan."""
-        self._sightings = self._finder.find(table.processes, clock())
+        settled = all(sighting.listening or not sighting.local for sighting in self._sightings.values())
+        if table.afresh or table.processes is not self._processes or not settled:
+            self._sightings, self._processes = self._finder.find(table.processes, clock()), table.processes
         return table
 
     @property

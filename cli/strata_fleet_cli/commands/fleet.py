@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, BadParameter, Exit, Option
 
 from strata_fleet_cli import options
+from strata_fleet_cli.where import Where
 
 
 class View(StrEnum):
@@ -58,7 +59,7 @@ def fleet(
         raise BadParameter("it goes with --demo.", param_hint="--hosts")
     ascii_only |= "utf" not in sys.stdout.encoding.lower()
     ui = Ui(view.value, filter=printable(only))
-    with connect(options.Where(aggregator, tls_ca, insecure, local, config, demo, hosts)) as connection:
+    with connect(Where(aggregator, tls_ca, insecure, local, config, demo, hosts)) as connection:
         if once or not (sys.stdin.isatty() and sys.stdout.isatty()):
             from strata_fleet_cli.once import once as lines
 

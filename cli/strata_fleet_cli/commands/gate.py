@@ -1,18 +1,15 @@
 """`strata gate`."""
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Context, Exit, Option
 
 from strata_fleet._text import printable
 from strata_fleet_cli import gating, options
-from strata_fleet_cli.console import say, until_pipe_closes
+from strata_fleet_cli.where import Where
 
 if TYPE_CHECKING:
     from strata_fleet._connection import Connection
-    from strata_fleet._gate import Request
-    from strata_fleet.v1 import gate_pb2
 
 
 def gate(
@@ -51,15 +48,18 @@ def gate(
     \b
       strata gate denoise -- python train.py
     """
+    from strata_fleet_cli.passing import pass_gate, with_aggregator
+
     if release and (command or wait or first or hosts or alive or foreground or fence):
         raise BadParameter("it takes no command, and no option about launching.", param_hint="--release")
     request = gating.request(job, command, context.obj, first, hosts, alive, foreground, fence, fence_after)
-    raise gating.with_aggregator(
-        options.Where(aggregator, tls_ca, insecure, local, config),
+    status = with_aggregator(
+        Where(aggregator, tls_ca, insecure, local, config),
         lambda connection: (
-            _release(connection, job) if release else _pass(connection, request, command, wait)
+            _release(connection, job) if release else pass_gate(connection, request, command, wait)
         ),
     )
+    raise Exit(status)
 
 
 def _release(connection: "Connection", job: str) -> int:
@@ -74,27 +74,3 @@ def _release(connection: "Connection", job: str) -> int:
     else:
         print(f"{job}: no lease is open")
     return 0
-
-
-def _pass(connection: "Connection", request: "Request", command: list[str] | None, wait: bool) -> int:
-    from strata_fleet._gate import Gate, exit_status
-    from strata_fleet_cli.launch import run_command
-
-    job = request.job
-    gate = Gate(connection, request, lambda line: say(f"{job}: {line}"))
-    answer = gate.until_open(bool(command), wait, lambda answer: _tell(say, f"waiting for {job}", answer))
-    if not command or exit_status(answer):
-        with until_pipe_closes():
-            _tell(say if command else print, job, answer)
-        return exit_status(answer)
-    say(f"{job}: launching attempt {answer.lease.attempt}")
-    try:
-        return gate.launch(answer.lease.attempt, lambda marks: run_command(command, marks))
-    except OSError as error:
-        say(f"strata: cannot run {command[0]}: {error.strerror}")
-        return 126
-
-
-def _tell(write: Callable[[str], None], subject: str, answer: "gate_pb2.GateAnswer") -> None:
-    for number, line in enumerate(answer.lines):
-        write(printable(f"  {line}" if number else f"{subject}: {line}"))

@@ -6,6 +6,7 @@ from typer import Exit, Option
 
 from strata_fleet_cli import options
 from strata_fleet_cli.console import print_json, print_lines, say
+from strata_fleet_cli.where import Where
 
 
 def gpus(
@@ -39,7 +40,7 @@ def gpus(
     from strata_fleet_cli.connect import connect
     from strata_fleet_cli.render import gpus as render
 
-    with connect(options.Where(aggregator, tls_ca, insecure, local, config, demo)) as connection:
+    with connect(Where(aggregator, tls_ca, insecure, local, config, demo)) as connection:
         if connection.notice:
             say(connection.notice)
         view = connection.whole_fleet(jobs=False)

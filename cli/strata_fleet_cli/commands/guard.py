@@ -3,10 +3,11 @@
 import os
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Context, Exit, Option
 
 from strata_fleet import _limits
 from strata_fleet_cli import gating, options
+from strata_fleet_cli.where import Where
 
 if TYPE_CHECKING:
     from strata_fleet._connection import Connection
@@ -87,6 +88,7 @@ def guard(
     from strata_fleet_cli.guard.plan import Plan
     from strata_fleet_cli.guard.processes import hide_arguments
     from strata_fleet_cli.guard.rehearsal import rehearse
+    from strata_fleet_cli.passing import with_aggregator
 
     hide_arguments(after="guard")
     plan = Plan(request, command, stop, done, retries, backoff, grace, stop_timeout, on_quiet, ignore_brake)
@@ -94,4 +96,4 @@ def guard(
     def work(connection: "Connection") -> int:
         return rehearse(connection, plan) if dry_run else Guard(connection, plan).run()
 
-    raise gating.with_aggregator(options.Where(aggregator, tls_ca, insecure, local, config), work)
+    raise Exit(with_aggregator(Where(aggregator, tls_ca, insecure, local, config), work))

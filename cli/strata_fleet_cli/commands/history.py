@@ -9,6 +9,7 @@ from strata_fleet._errors import UserError
 from strata_fleet._text import printable
 from strata_fleet_cli import options
 from strata_fleet_cli.console import print_csv, print_json, print_lines
+from strata_fleet_cli.where import Where
 
 
 def history(
@@ -49,7 +50,7 @@ def history(
         raise BadParameter("choose only one.", param_hint="--csv and --json")
     width, subject, listing = shutil.get_terminal_size().columns, printable(subject), events or not subject
     rows: list[dict[str, Any]]
-    with connect_to_fleet(options.Where(aggregator, tls_ca, insecure)) as connection:
+    with connect_to_fleet(Where(aggregator, tls_ca, insecure)) as connection:
         stub = history_pb2_grpc.HistoryServiceStub(connection.channel)
         if listing:
             found = stub.GetEvents(

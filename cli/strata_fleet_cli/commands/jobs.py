@@ -2,6 +2,7 @@
 
 from strata_fleet_cli import options
 from strata_fleet_cli.console import print_json, print_lines, say
+from strata_fleet_cli.where import Where
 
 
 def jobs(
@@ -22,7 +23,7 @@ def jobs(
     from strata_fleet_cli.render.jobs import job_table
     from strata_fleet_cli.render.snapshot import snapshot
 
-    with connect(options.Where(aggregator, tls_ca, insecure, local, config, demo)) as connection:
+    with connect(Where(aggregator, tls_ca, insecure, local, config, demo)) as connection:
         if connection.notice:
             say(connection.notice)
         view = connection.whole_fleet(hosts=False)

@@ -11,6 +11,7 @@ from typer import BadParameter, Option
 from strata_fleet._errors import UserError
 from strata_fleet_cli import options
 from strata_fleet_cli.console import say, until_pipe_closes
+from strata_fleet_cli.where import Where
 
 
 def log(
@@ -42,7 +43,7 @@ def log(
     if as_csv and as_json:
         raise BadParameter("choose only one.", param_hint="--csv and --json")
     style = gpu_log.CSV if as_csv else gpu_log.JSON_LINES if as_json else gpu_log.TEXT
-    where = options.Where(aggregator, tls_ca, insecure, local, config, demo)
+    where = Where(aggregator, tls_ca, insecure, local, config, demo)
     answered = False
     with contextlib.suppress(KeyboardInterrupt), connect(where) as connection, until_pipe_closes():
         if connection.notice:

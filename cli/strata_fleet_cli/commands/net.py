@@ -11,6 +11,7 @@ from typer import Argument, Option
 from strata_fleet._text import printable, some
 from strata_fleet_cli import options
 from strata_fleet_cli.console import print_records
+from strata_fleet_cli.where import Where
 
 if TYPE_CHECKING:
     from strata_fleet_cli.network import Network, Rows
@@ -49,7 +50,7 @@ def _command(ask: Callable[..., "Rows"]) -> None:
         from strata_fleet_cli.connect import connect_to_fleet
         from strata_fleet_cli.network import Network
 
-        with connect_to_fleet(options.Where(aggregator, tls_ca, insecure)) as connection:
+        with connect_to_fleet(Where(aggregator, tls_ca, insecure)) as connection:
             rows = ask(Network(connection), **own)
         print_records(ask.__name__, rows, as_json)
         raise typer.Exit(int(any(row.get("error") for row in rows)))
@@ -239,7 +240,7 @@ def forget(
     from strata_fleet.v1 import admin_pb2, admin_pb2_grpc
     from strata_fleet_cli.connect import connect_to_fleet
 
-    with connect_to_fleet(options.Where(aggregator, tls_ca, insecure, local)) as connection:
+    with connect_to_fleet(Where(aggregator, tls_ca, insecure, local)) as connection:
         stub = admin_pb2_grpc.AdminServiceStub(connection.channel)
         done = stub.ForgetHost(admin_pb2.ForgetHostRequest(name=printable(host)), timeout=CALL_SECONDS)
     if done.conflict_cleared:

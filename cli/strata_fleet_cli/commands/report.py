@@ -7,6 +7,7 @@ from typer import BadParameter, Option
 
 from strata_fleet_cli import options
 from strata_fleet_cli.console import print_csv, print_json, print_lines
+from strata_fleet_cli.where import Where
 
 
 def report(
@@ -32,7 +33,7 @@ def report(
 
     if not math.isfinite(price or 0):
         raise BadParameter("it is an amount, such as 2.50.", param_hint="--price")
-    with connect_to_fleet(options.Where(aggregator, tls_ca, insecure)) as connection:
+    with connect_to_fleet(Where(aggregator, tls_ca, insecure)) as connection:
         stub = history_pb2_grpc.HistoryServiceStub(connection.channel)
         answer = stub.GetUsage(history_pb2.GetUsageRequest(seconds=since), timeout=120)
     users, jobs = (

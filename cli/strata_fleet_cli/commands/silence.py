@@ -6,6 +6,7 @@ from typer import Argument, Option
 
 from strata_fleet._text import duration, printable
 from strata_fleet_cli import options
+from strata_fleet_cli.where import Where
 
 
 def silence(
@@ -26,7 +27,7 @@ def silence(
     from strata_fleet_cli.connect import connect_to_fleet
 
     request = admin_pb2.SilenceHostRequest(name=printable(host), seconds=0 if end else seconds)
-    with connect_to_fleet(options.Where(aggregator, tls_ca, insecure)) as connection:
+    with connect_to_fleet(Where(aggregator, tls_ca, insecure)) as connection:
         admin_pb2_grpc.AdminServiceStub(connection.channel).SilenceHost(request, timeout=CALL_SECONDS)
     print(
         f"{request.name} is "

@@ -8,6 +8,7 @@ import typer
 from strata_fleet._text import printable
 from strata_fleet_cli import options
 from strata_fleet_cli.console import print_records, say
+from strata_fleet_cli.where import Where
 
 app = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Make, list and revoke tokens, as an operator."
@@ -50,7 +51,7 @@ def create(
     from strata_fleet.v1 import admin_pb2, admin_pb2_grpc
     from strata_fleet_cli.connect import configured, connect_to_fleet
 
-    where = options.Where(aggregator, tls_ca, insecure)
+    where = Where(aggregator, tls_ca, insecure)
     request = admin_pb2.CreateTokenRequest(
         token=admin_pb2.Token(name=printable(name), role=role, host=printable(host))
     )
@@ -83,7 +84,7 @@ def list_tokens(
     from strata_fleet_cli.connect import connect_to_fleet
     from strata_fleet_cli.render.snapshot import plain
 
-    with connect_to_fleet(options.Where(aggregator, tls_ca, insecure)) as connection:
+    with connect_to_fleet(Where(aggregator, tls_ca, insecure)) as connection:
         answer = admin_pb2_grpc.AdminServiceStub(connection.channel).ListTokens(
             admin_pb2.ListTokensRequest(), timeout=CALL_SECONDS
         )
@@ -107,6 +108,6 @@ def revoke(
     from strata_fleet_cli.connect import connect_to_fleet
 
     request = admin_pb2.RevokeTokenRequest(name=printable(name))
-    with connect_to_fleet(options.Where(aggregator, tls_ca, insecure)) as connection:
+    with connect_to_fleet(Where(aggregator, tls_ca, insecure)) as connection:
         admin_pb2_grpc.AdminServiceStub(connection.channel).RevokeToken(request, timeout=CALL_SECONDS)
     print(f"revoked {request.name}")

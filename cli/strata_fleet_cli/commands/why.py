@@ -7,6 +7,7 @@ from typer import Argument
 from strata_fleet._text import printable
 from strata_fleet_cli import options
 from strata_fleet_cli.console import print_json, print_lines, say
+from strata_fleet_cli.where import Where
 
 
 def why(
@@ -35,7 +36,7 @@ def why(
     from strata_fleet_cli.render.snapshot import SCHEMA_VERSION, plain
     from strata_fleet_cli.render.why import explanation
 
-    where, name = options.Where(aggregator, tls_ca, insecure, local, config, demo), printable(job)
+    where, name = Where(aggregator, tls_ca, insecure, local, config, demo), printable(job)
     with connect(where) as connection, connection.explained():
         if connection.notice:
             say(connection.notice)

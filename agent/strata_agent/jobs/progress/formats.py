@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 from strata_agent.jobs.progress import csv_history, json_history, tensorboard, text_log
+from strata_agent.jobs.progress.appended import Appended
 from strata_agent.jobs.progress.position import Position, Unreadable
 from strata_fleet.v1 import scan_pb2
 
@@ -17,7 +18,6 @@ _BY_NAME = {
 }
 _PARSERS = {
     "heartbeat": json_history.parse,
-    "json": json_history.parse,
     "csv": csv_history.parse,
     "tensorboard": tensorboard.parse,
 }
@@ -62,14 +62,21 @@ def checkpoint_position(path: str) -> Position | None:
 
 
 def parse(
-    format: str, file: BinaryIO, size: int, metric: str | None, pattern: re.Pattern[str] | None
+    format: str,
+    file: BinaryIO,
+    size: int,
+    metric: str | None,
+    pattern: re.Pattern[str] | None,
+    appended: Appended | None = None,
 ) -> Position | None:
-    if format in _PARSERS and not (pattern and format in ("json", "csv")):
+    if format == "json" and not pattern:
+        return json_history.parse(file, size, metric, appended)
+    if format in _PARSERS and not (pattern and format == "csv"):
         return _PARSERS[format](file, size, metric)
     if not pattern and file.read(2) in (b'{"', b"[{"):  # JSON under another name
         file.seek(0)
         try:
-            return json_history.parse(file, size, metric)
+            return json_history.parse(file, size, metric, appended)
         except Unreadable:
             pass
     return text_log.parse(file, size, metric, pattern)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import Any, BinaryIO
 
+from strata_agent.jobs.progress.appended import Appended
 from strata_agent.jobs.progress.ends import TAIL_BYTES, read_ends
 from strata_agent.jobs.progress.position import NoStep, Position, Unreadable
 from strata_agent.jobs.progress.rows import (
@@ -30,20 +31,24 @@ _LOOSE_FIELD = re.compile(r'"([^"]+)"\s*:\s*([^\s,}]+)')
 _DECODER = json.JSONDecoder()
 
 
-def parse(file: BinaryIO, size: int, metric: str | None) -> Position | None:
+def parse(file: BinaryIO, size: int, metric: str | None, appended: Appended | None = None) -> Position | None:
     """None while the file holds no row yet."""
     try:
-        rows, partial = _read_rows(file, size)
+        known = appended.rows(file, size) if appended else None
+        rows, partial, in_lines = (known, False, True) if known else _read_rows(file, size)
     except RecursionError as error:
         raise Unreadable("it is nested too deeply") from error
     position = require_position(rows, metric)
+    if appended and position and in_lines:
+        appended.keep(file, size, rows)
     return replace(position, partial=partial) if position else None
 
 
-def _read_rows(file: BinaryIO, size: int) -> tuple[list[Row], bool]:
+def _read_rows(file: BinaryIO, size: int) -> tuple[list[Row], bool, bool]:
+    """Also whether the file is only part-written, and whether it is JSON Lines."""
     if size <= WHOLE_BYTES:
         with contextlib.suppress(ValueError):
-            return _unpack(json.loads(file.read(WHOLE_BYTES))), False
+            return _unpack(json.loads(file.read(WHOLE_BYTES))), False, False
     head, tail, cut = read_ends(file, size)
     rows = list(_scan(tail))
     if not rows and (cut or head.lstrip()[:1] not in ("", "[", "{")):
@@ -56,7 +61,7 @@ def _read_rows(file: BinaryIO, size: int) -> tuple[list[Row], bool]:
     in_lines = all(re.match(r"\s*\{.*\}\s*$", line) for line in head.strip().splitlines()[:1])
     closing = {"[": "]", "{": "}"}.get(head.lstrip()[:1], "")
     closed = cut and tail.rstrip().endswith(closing)
-    return rows, bool(closing) and not in_lines and not closed
+    return rows, bool(closing) and not in_lines and not closed, in_lines
 
 
 def _scan(text: str) -> Iterator[Row]:

@@ -53,6 +53,17 @@ def last_position(rows: list[Row], metric: str | None) -> Position | None:
     )
 
 
+def deciding(rows: list[Row]) -> list[Row]:
+    """The few rows that give the same position as all of them, whatever rows follow."""
+    seen: set[tuple[str, bool]] = set()
+    kept = []
+    for row in reversed(rows):
+        if new := {(key, _number(value) is None) for key, value in row.items()} - seen:
+            seen |= new
+            kept.append(row)
+    return kept[::-1]
+
+
 def plain_key(key: str) -> str:
     """'Global Step', 'globalStep', '_step' and 'trainer/global_step' as our tables spell them."""
     return re.sub(r"[\s_-]|^train(?:er)?[/.](?=global|step|epoch)", "", key.lower())

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from strata_agent.jobs.memory import JobMemory, Mark
 from strata_agent.jobs.progress import as_user, cadence, formats
+from strata_agent.jobs.progress.appended import Appended
 from strata_agent.jobs.progress.formats import Signal
 from strata_agent.jobs.progress.position import NoStep, Position, Unreadable
 from strata_agent.source import SourceError
@@ -51,6 +52,7 @@ class ProgressSource:
         self._followed: list[Signal] = []
         self._next_search = 0.0
         self._parsed: dict[str, tuple[object, Position | Unreadable | None]] = {}
+        self._appended: dict[str, Appended] = {}
 
     def read(self) -> scan_pb2.Progress | None:
         """None while no file has a step."""
@@ -62,6 +64,7 @@ class ProgressSource:
         self._memory.marks = {reading.signal.key: reading.mark for reading in readings}
         self._fresh = (self._fresh & keys) - self._memory.marks.keys()
         self._parsed = {key: parsed for key, parsed in self._parsed.items() if key in keys}
+        self._appended = {key: kept for key, kept in self._appended.items() if key in keys}
         return self._report(readings, self._clock()) if readings else None
 
     def _search(self, now: float) -> None:
@@ -121,8 +124,11 @@ class ProgressSource:
             version = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             if self._parsed.get(signal.key, (None,))[0] != version:
                 parsed: Position | Unreadable | None
+                appended = self._appended.setdefault(signal.key, Appended())
                 try:
-                    parsed = formats.parse(signal.format, file, status.st_size, self._metric, self._pattern)
+                    parsed = formats.parse(
+                        signal.format, file, status.st_size, self._metric, self._pattern, appended
+                    )
                 except Unreadable as error:
                     parsed = type(error)(str(error))  # without the traceback, which holds the file's text
                 self._parsed[signal.key] = (version, parsed)

@@ -1,0 +1,40 @@
+"""Writes what the agent remembers to its data folder, off the event loop and no more often than it must."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from strata_agent.data import DataDirectory
+from strata_agent.jobs.memory import JobMemory
+from strata_agent.source import Polled
+
+DEADLINE_SECONDS = 10.0
+# A step that is lost with a crash is timed by its file instead.
+MARKS_SECONDS = 5.0
+
+
+class Saver:
+    def __init__(self, data: DataDirectory) -> None:
+        self.polled = Polled("data", self._save, DEADLINE_SECONDS)
+        self._data = data
+        self._jobs: dict[str, JobMemory] = {}
+        self._saved: dict[str, JobMemory] = {}
+        self._gpus = self._saved_gpus = data.most_gpus()
+
+    def offer(self, jobs: Mapping[str, JobMemory], most_gpus: int, now: float) -> None:
+        self._jobs = {name: replace(job, members=dict(job.members)) for name, job in jobs.items()}
+        self._gpus = most_gpus
+        urgent = _outline(self._jobs) != _outline(self._saved) or most_gpus != self._saved_gpus
+        if urgent or now - self.polled.began_at >= MARKS_SECONDS:
+            self.polled.begin()
+
+    def _save(self) -> None:
+        if (jobs := self._jobs) != self._saved:
+            self._data.save_jobs(jobs)
+            self._saved = jobs
+        if (count := self._gpus) != self._saved_gpus:
+            self._data.save_most_gpus(count)
+            self._saved_gpus = count
+
+
+def _outline(jobs: Mapping[str, JobMemory]) -> object:
+    return {name: vars(job) | {"marks": job.marks.keys()} for name, job in jobs.items()}

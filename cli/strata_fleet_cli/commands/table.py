@@ -1,0 +1,49 @@
+"""The `strata` command's table of subcommands."""
+
+import importlib
+from collections.abc import Collection
+from typing import Annotated
+
+import typer
+
+from strata_fleet import __version__
+
+# Each with its module. Only the one that is run is loaded.
+COMMANDS = {
+    **{
+        name: name
+        for name in ("fleet", "status", "jobs", "why", "gpus", "log", "history", "report", "gate", "guard")
+    },
+    **{name: name for name in ("agent", "aggregator", "init", "doctor", "silence", "token", "net")},
+    "copy-store": "init",
+}
+
+
+def build(names: Collection[str]) -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=len(names) > 1,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        callback=_options,
+    )
+    for name in names:
+        module = importlib.import_module(f"strata_fleet_cli.commands.{COMMANDS[name]}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name)(getattr(module, name.replace("-", "_")))
+    return app
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        print(f"strata-fleet {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_version, help="Show the release.")] = False,
+) -> None:
+    """Tells whether the work on your GPU hosts is advancing, and whether a relaunch is safe."""

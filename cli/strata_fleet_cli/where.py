@@ -1,0 +1,17 @@
+"""Which aggregator a command is to use."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Where:
+    """The user's choice of aggregator."""
+
+    aggregator: str | None
+    tls_ca: Path | None
+    insecure: bool
+    local: bool = False
+    config: Path | None = None
+    demo: bool = False
+    demo_hosts: int | None = None

@@ -29,7 +29,7 @@ e2e: setup doubles build/frameworks/.installed
 	$(BIN)/pytest --numprocesses 3 tests/e2e
 
 chaos: setup doubles
-	$(BIN)/python -m tests.campaign $(ARGS)
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 # ARGS may name some of its parts.
 bench: setup doubles
@@ -56,10 +56,12 @@ lint: setup check-stubs
 	$(BIN)/lint-imports --no-cache
 	buf lint
 
-doubles: $(DOUBLES)
+doubles: $(DOUBLES) build/clock.so
 
 build/nvml-old/libnvidia-ml.so.1: CFLAGS += -DOLD_DRIVER
 $(DOUBLES): tests/doubles/nvml.c
+build/clock.so: tests/doubles/clock.c
+$(DOUBLES) build/clock.so:
 	mkdir -p $(@D)
 	$(CC) $(CFLAGS) -O1 -Wall -Wextra -Werror -shared -fPIC -o $@ $<
 

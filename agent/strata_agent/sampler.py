@@ -25,7 +25,7 @@ from strata_agent.jobs.watch import Watch
 from strata_agent.outbox import Taken
 from strata_agent.saver import Saver
 from strata_agent.servers.watch import Servers
-from strata_agent.source import Polled
+from strata_agent.source import Polled, read_all
 from strata_fleet._limits import SAMPLE_BYTES
 from strata_fleet._machine import clock, user_name
 from strata_fleet.v1 import host_pb2, ingest_pb2, scan_pb2
@@ -37,9 +37,6 @@ OTHER_DEADLINE_SECONDS = 10.0
 # How long a sample waits for slow sources before it goes with their previous readings.
 WAIT_SECONDS = 0.5
 FIRST_WAIT_SECONDS = 3.0
-# Threads that run at once pass the interpreter's lock to and fro at each system call, which doubles their
-# cost. So each source has a moment to finish before the next begins: this long, and this long in all.
-HEAD_START_SECONDS, HEAD_STARTS_SECONDS = 0.03, 0.15
 HEALTH_SECONDS = 5.0
 # However often the gate asks.
 LEAST_GAP_SECONDS = 0.1
@@ -108,7 +105,8 @@ class Sampler:
             while True:
                 began = clock()
                 self._wake.clear()
-                await self._read(began + (WAIT_SECONDS if self._sequence else FIRST_WAIT_SECONDS))
+                sources = [*self._sources, *self._servers.sources, *self.watch.sources]
+                await read_all(sources, began + (WAIT_SECONDS if self._sequence else FIRST_WAIT_SECONDS))
                 taken = self._compose(clock())
                 publish(taken)
                 self._saver.offer(self._memory, self._most_gpus, began)
@@ -119,15 +117,6 @@ class Sampler:
                 await asyncio.sleep(began + LEAST_GAP_SECONDS - clock())
         finally:
             self.nvml.release()
-
-    async def _read(self, until: float) -> None:
-        reads, patience = [], clock() + HEAD_STARTS_SECONDS
-        for source in [*self._sources, *self.watch.sources, *self._servers.sources]:
-            if read := source.begin():
-                reads.append(read)
-                await asyncio.wait([read], timeout=min(HEAD_START_SECONDS, patience - clock()))
-        if slow := [read for read in reads if not read.done()]:
-            await asyncio.wait(slow, timeout=until - clock())
 
     def _compose(self, now: float) -> Taken:
         gpus, failure = self._gpus.current(now)

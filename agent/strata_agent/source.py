@@ -4,12 +4,18 @@ import asyncio
 import contextlib
 import logging
 import threading
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 from strata_fleet._machine import clock
 from strata_fleet._text import duration, shorten
 from strata_fleet.v1 import host_pb2
+
+# Threads are dear to start, and those that run at once pass the interpreter's lock to and fro at each system
+# call. So one reads the sources in turn, and another joins it only this long after.
+HEAD_START_SECONDS = 0.02
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -27,8 +33,14 @@ class Polled(Generic[T]):
     """Runs a source's blocking `read` in a thread. A read that is stuck is not called a second time."""
 
     def __init__(
-        self, name: str, read: Callable[[], T], deadline_seconds: float, every_seconds: float = 0
+        self,
+        name: str,
+        read: Callable[[], T],
+        deadline_seconds: float,
+        every_seconds: float = 0,
+        changes_user: bool = False,
     ) -> None:
+        self.changes_user = changes_user  # of its thread, which is then of no use to another source
         self.name = name
         self.last_good: T | None = None
         self.began_at = 0.0  # of the last read that ended
@@ -41,17 +53,20 @@ class Polled(Generic[T]):
         self._running: asyncio.Future[None] | None = None
         self._running_since = 0.0
 
-    def begin(self) -> "asyncio.Future[None] | None":
-        """Starts a read and returns its end, unless the previous one still runs or is recent enough."""
+    def prepare(self) -> "asyncio.Future[None] | None":
+        """The end of a read that is now to be made, unless the last still runs or is recent enough."""
         if self._running or (self.began_at and clock() - self.began_at < self._every_seconds):
             return None
-        loop = asyncio.get_running_loop()
-        self._running, self._running_since = loop.create_future(), clock()
-        # A daemon thread, since a pool's would hold up the agent's exit on a dead mount.
-        threading.Thread(target=self._run, args=(loop,), name=self.name, daemon=True).start()
+        self._running, self._running_since = asyncio.get_running_loop().create_future(), clock()
         return self._running
 
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+    def begin(self) -> "asyncio.Future[None] | None":
+        if read := self.prepare():
+            _start(deque([self]))
+        return read
+
+    def run(self) -> Callable[[], None]:
+        """In a thread. What it returns is for the event loop to call."""
         value, state, reason = None, host_pb2.SOURCE_STATE_FAILING, ""
         try:
             value, state = self._read(), host_pb2.SOURCE_STATE_OK
@@ -61,8 +76,7 @@ class Polled(Generic[T]):
             reason = str(error)
         except Exception as error:
             reason = f"{type(error).__name__}: {error}"
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(self._end, value, state, reason)
+        return partial(self._end, value, state, reason)
 
     def _end(self, value: T | None, state: "host_pb2.SourceState.ValueType", reason: str) -> None:
         reason = shorten(reason.encode(errors="replace").decode(), 1000)
@@ -89,3 +103,32 @@ class Polled(Generic[T]):
         """The reading, or else why there is none."""
         state, reason = self._standing(now)
         return (self.last_good, None) if state == host_pb2.SOURCE_STATE_OK else (None, reason)
+
+
+async def read_all(sources: Iterable[Polled[Any]], until: float) -> None:
+    """Reads that have not ended by then go on."""
+    reads = {source: read for source in sources if (read := source.prepare())}
+    waiting = deque(reads)
+    while waiting:
+        await asyncio.wait([_start(waiting)], timeout=min(HEAD_START_SECONDS, until - clock()))
+    if slow := [read for read in reads.values() if not read.done()]:
+        await asyncio.wait(slow, timeout=until - clock())
+
+
+def _start(waiting: deque[Polled[Any]]) -> "asyncio.Future[None]":
+    loop = asyncio.get_running_loop()
+    ended = loop.create_future()
+
+    def work() -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            with contextlib.suppress(IndexError):
+                while True:
+                    source = waiting.popleft()
+                    loop.call_soon_threadsafe(source.run())
+                    if source.changes_user:
+                        break
+            loop.call_soon_threadsafe(ended.set_result, None)
+
+    # A daemon thread, since a pool's would hold up the agent's exit on a dead mount.
+    threading.Thread(target=work, daemon=True).start()
+    return ended

@@ -1,7 +1,7 @@
 import asyncio
 import threading
 
-from strata_agent.source import Polled
+from strata_agent.source import Polled, read_all
 from strata_fleet._machine import clock
 
 
@@ -28,3 +28,26 @@ def test_any_failure_becomes_a_reason():
         return polled.current(clock())
 
     assert asyncio.run(scenario()) == (None, "ZeroDivisionError: division by zero")
+
+
+def test_a_stuck_source_holds_up_no_other_and_none_inherits_a_changed_user():
+    free, own = threading.Event(), threading.local()
+
+    def change():
+        inherited, own.changed = hasattr(own, "changed"), True
+        return inherited
+
+    async def scenario():
+        sources = [
+            Polled("stuck", free.wait, 4),
+            *(Polled("job", change, 4, changes_user=True) for _ in "abc"),
+        ]
+        reading = asyncio.create_task(read_all(sources, clock() + 60))
+        while not all(source.began_at for source in sources[1:]):
+            await asyncio.sleep(0.01)
+        found = [source.current(clock()) for source in sources]
+        free.set()
+        await reading
+        return found
+
+    assert asyncio.run(scenario()) == [(None, "not read yet"), *[(False, None)] * 3]

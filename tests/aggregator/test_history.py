@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from strata_aggregator.history.calendar import Calendar
 from strata_aggregator.history.records import Batch, Point, Use
 from strata_aggregator.history.sqlite import SqliteHistory
 from strata_fleet._errors import UserError
@@ -29,6 +30,12 @@ def test_a_scripted_day_adds_up_while_its_points_are_rolled_up(tmp_path):
     store.age(store.subjects, day.START + 32 * 86400)
     store.expire(day.START + 32 * 86400)
     assert store.subjects == [] == store.ledger(0, 2**40).spent
+
+
+def test_a_leap_of_the_clock_ages_nothing_until_it_has_lasted_an_hour():
+    calendar = Calendar(1000, 0)
+    assert [calendar.now(wall, at) for wall, at in [(MONTH, 5), (1010, 10), (0, 15)]] == [1005, 1010, 0]
+    assert [calendar.now(MONTH + at, at) for at in (20, 3600, 3700)] == [5, 3585, MONTH + 3700]
 
 
 def test_the_file_stays_under_its_cap_and_keeps_the_newest(tmp_path):

@@ -3,10 +3,12 @@
 import contextlib
 import fcntl
 import gzip
+import itertools
 import json
 import os
 import pty
 import select
+import statistics
 import struct
 import subprocess
 import sys
@@ -15,10 +17,9 @@ import threading
 import time
 
 import grpc
+import psutil
 
-from strata_fleet.client import Client
 from strata_fleet.v1 import screen_pb2, screen_pb2_grpc
-from strata_fleet_cli.demo import script
 from strata_fleet_cli.render.state import Layout, Ui
 from tests.bench import load
 from tests.bench.measure import cores, mebibytes, p95, ratio, spread
@@ -63,34 +64,69 @@ def fleet(cluster, count, job_hosts=25):
     cluster.kill_aggregator()
 
 
-def aggregator(cluster):
-    used = {}
-    for size in ((100, 25), (1000, 250), (1000, 25)):
-        with fleet(cluster, *size) as (_, ask):
-            [used[size]], memory = cores(cluster.aggregator), mebibytes(cluster.aggregator)
-            if problems := ask().problems:
-                print(f"at {size[0]} hosts in jobs of {size[1]}, figures are not for 1 Hz:", *problems)
-    ours, port = used[1000, 25], free_port()
-    with started("bare", port) as bare, started("hosts", f"127.0.0.1:{port}", 1000, 25):
-        time.sleep(9)
-        [floor] = cores(bare)
-    print(f"1,000 hosts: {spread(ours)} cores, {memory:.0f} MiB")
-    print(f"bare: {spread(floor)} cores; ratio {ratio(ours, floor)}")
-    print(f"ten times the hosts: {ratio(ours, used[100, 25])}")
-    print(f"ten times the ranks of a job: {ratio(used[1000, 250], ours)}")
+def loopback_bytes_per_second(seconds=20):
+    """Both ways, with TCP's and IP's headers."""
+    before = psutil.net_io_counters(pernic=True)["lo"].bytes_sent
+    time.sleep(seconds)
+    return (psutil.net_io_counters(pernic=True)["lo"].bytes_sent - before) / seconds
 
+
+def bare(count, cadence, wait):
+    port = free_port()
+    with started("bare", port, cadence) as server, started("hosts", f"127.0.0.1:{port}", count, 25):
+        time.sleep(wait)
+        return cores(server, seconds=10)[0]
+
+
+def settled(ask, seconds=100):
+    """Joining is a burst, which the aggregator meets by slowing its agents for a while."""
+    until = time.monotonic() + seconds
+    time.sleep(5)
+    while (problems := list(ask().problems)) and time.monotonic() < until:
+        time.sleep(2)
+    time.sleep(3)
+    return problems
+
+
+def steady(cluster, count, job_hosts):
+    with fleet(cluster, count, job_hosts) as (_, ask):
+        problems = settled(ask)
+        [used], size, sent = (
+            cores(cluster.aggregator, seconds=10),
+            mebibytes(cluster.aggregator),
+            loopback_bytes_per_second(),
+        )
+        if problems := problems or ask().problems:
+            print(f"at {count} hosts in jobs of {job_hosts}, figures are not for 1 Hz:", *problems)
+    return used, size, sent
+
+
+def prometheus(cluster):
     port, web = free_port(), f"127.0.0.1:{free_port()}"
     targets = [{"targets": [f"127.0.0.1:{port}"], "labels": {"host": f"sim{n}"}} for n in range(1000)]
     config = {"scrape_configs": [{"job_name": "gpus", "scrape_interval": "1s", "static_configs": targets}]}
     (cluster.folder / "prometheus.yml").write_text(json.dumps(config))
     options = f"--config.file={cluster.folder}/prometheus.yml --storage.tsdb.path={cluster.folder}/tsdb"
     command = ["prometheus", *options.split(), f"--web.listen-address={web}"]
-    with started("pages", port), running(*command, ready=f"http://{web}/-/ready") as prometheus:
+    with started("pages", port), running(*command, ready=f"http://{web}/-/ready") as server:
         eventually(lambda: time.sleep(1) or '"1000"' in get(f"http://{web}/api/v1/query?query=sum(up)"))
-        [theirs], size = cores(prometheus), mebibytes(prometheus)
-    print(f"Prometheus: {spread(theirs)} cores, {size:.0f} MiB; CPU ratio {ratio(ours, theirs)}")
-    sample, page = script.sample(load.simulated(1, 2), 0).ByteSize(), load.page()
-    print(f"a sample: {sample} bytes; its page: {len(page)}, gzipped {len(gzip.compress(page))}")
+        return cores(server, seconds=10)[0], mebibytes(server), loopback_bytes_per_second()
+
+
+def aggregator(cluster):
+    ours, size, sent = steady(cluster, 1000, 25)
+    print(f"1,000 hosts: {spread(ours)} cores, {size:.0f} MiB, {sent / 1000:.0f} bytes a sample on the wire")
+    floor = bare(1000, 1, 10)
+    print(f"bare: {spread(floor)} cores; ratio {ratio(ours, floor)}")
+    theirs, its_size, scraped = prometheus(cluster)
+    print(
+        f"Prometheus: {spread(theirs)} cores, {its_size:.0f} MiB, {scraped / 1000:.0f} bytes a scrape on the wire"
+    )
+    print(f"ratios: CPU {ratio(ours, theirs)}, memory {size / its_size:.2f}, bytes {sent / scraped:.2f}")
+    page, packed = load.page(), statistics.mean(itertools.islice(load.packed_sizes(), 1, 101))
+    print(f"a sample: {packed:.0f} bytes packed; its page: {len(page)}, gzipped {len(gzip.compress(page))}")
+    print(f"ten times the hosts: {ratio(ours, steady(cluster, 100, 25)[0])}")
+    print(f"ten times the ranks of a job: {ratio(steady(cluster, 1000, 250)[0], ours)}")
 
 
 def reconnect(cluster):
@@ -107,35 +143,37 @@ def reconnect(cluster):
 
 
 def large(cluster):
-    with fleet(cluster, 12500) as (hosts, ask), Client(cluster.address) as client:
-        over, fewest, problems = threading.Event(), [12500], set()
+    with fleet(cluster, 12500) as (hosts, ask):
+        over, fewest = threading.Event(), []
 
         def watch(n):
             while not over.wait(1):
                 screen = ask(("overview", "jobs", "hardware", "hardware", "hardware")[n % 5], row=n * 1000)
                 fewest.append(screen.totals.live_hosts)
-                problems.update(screen.problems)
 
         viewers = [threading.Thread(target=watch, args=[n]) for n in range(10)]
         for viewer in viewers:
             viewer.start()
-        [used], delays = cores(cluster.aggregator, seconds=10), []
-        for name in ("job-7", "job-107", "job-207", "job-307", "job-407"):
-            assert client.job(name).verdict == "training"
+        settled(ask, 150)
+        before, [used], delays = ask().problems, cores(cluster.aggregator, seconds=20), []
+        print(f"12,500 hosts: {spread(used)} cores, {mebibytes(cluster.aggregator):.0f} MiB")
+        print(f"problems before that: {before}; after: {ask().problems}")
+        for ended, name in enumerate(("job-7", "job-107", "job-207", "job-307", "job-407"), 1):
             began = time.monotonic()
             print(name, file=hosts.stdin, flush=True)
-            eventually(lambda name=name: client.job(name).verdict == "idle")
+            eventually(lambda ended=ended: ask().totals.idle_jobs == ended)
             delays.append(time.monotonic() - began)
         over.set()
         for viewer in viewers:
             viewer.join()
-        print(f"12,500 hosts: {spread(used)} cores, {mebibytes(cluster.aggregator):.0f} MiB")
-        print(f"fewest live in {len(fewest) - 1} screens: {min(fewest)}; problems: {sorted(problems)}")
-        print(f"a job's end is in the view after {spread(delays)} s")
+        print(f"fewest live in {len(fewest)} screens: {min(fewest)}")
+        print(f"a job's end is in the overview after {spread(delays)} s")
+    print(f"bare, with all of them at 10 s: {spread(bare(12500, 10, 70))} cores")
 
 
 def view(cluster):
     with fleet(cluster, 1000) as (_, ask):
+        settled(ask)
         ours, its = pty.openpty()
         fcntl.ioctl(its, termios.TIOCSWINSZ, struct.pack("4H", 50, 160, 0, 0))
         terminal = {"stdin": its, "stdout": its, "stderr": its}
@@ -161,6 +199,7 @@ def view(cluster):
             delays[key].append(read(text, 5))
         for key, taken in delays.items():
             print(f"key {key.decode()} to its rows: {spread(taken, 1000, 0)} ms, p95 {p95(taken) * 1000:.0f}")
+        print("problems:", list(ask().problems))
         threading.Thread(target=read, args=[b"\0", 10], daemon=True).start()
         print(f"at rest: {spread(cores(app, seconds=3)[0], 100, 1)} % of a core")
         print(

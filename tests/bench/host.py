@@ -1,58 +1,89 @@
 """What runs on a user's own machine: the agent, and `strata gate`."""
 
+import itertools
 import subprocess
 import sys
 import threading
 import time
 from pathlib import Path
 
-from tests.bench.measure import cores, mebibytes, ratio, spread
+from tests.bench.measure import cores, cpu_seconds, mebibytes, ratio, spread, tree
 from tests.cluster import TRAIN, eventually, free_port
-from tests.doubles import engines
-from tests.doubles.engine_server import EngineServer
 from tests.doubles.nvml import MIB, NvmlDouble
 from tests.e2e.servers import get, running
 
 RULE = '[[job]]\nname = "job"\nprocess = "train.py"\nprogress = "h.jsonl"\n'
 
 
-def agent(cluster):
-    nvml, port, over = NvmlDouble(cluster.folder / "nvml.txt", 8), free_port(), threading.Event()
-    environment = [f"{name}={value}" for name, value in nvml.environment().items()]
-    exporter = [Path(sys.executable).with_name("nvitop-exporter"), "--port", str(port), "--interval", "1"]
+def busy_host(cluster):
+    """8 GPUs on the double, 16 GPU processes, a job and a server."""
+    nvml, port = NvmlDouble(cluster.folder / "nvml.txt", 8), free_port()
     cluster.start_aggregator()
+    host = cluster.add_host("a", f'{RULE}[[server]]\nurl = "http://127.0.0.1:{port}"', nvml.environment())
+    host.start(sys.executable, "-m", "tests.doubles.engine_server", port, folder=Path.cwd())
+    pids = [host.start(*TRAIN, "h.jsonl"), *(host.start("tail", "-f", "/dev/null") for _ in range(15))]
+    for n in range(8):
+        nvml.set(n, compute=f"{pids[2 * n]} {MIB} {pids[2 * n + 1]} {MIB}")
+    return host
+
+
+def add_idle(host, count):
+    host.start("sh", "-c", f"for n in $(seq {count}); do sleep 9999 & done; wait")
+    time.sleep(15)
+
+
+def agent(cluster):
+    host, port, over = busy_host(cluster), free_port(), threading.Event()
+    environment = [f"{name}={value}" for name, value in host.env.items()]
+    exporter = [Path(sys.executable).with_name("nvitop-exporter"), "--port", str(port), "--interval", "1"]
 
     def scrape():
         while not over.wait(1):
             get(f"http://127.0.0.1:{port}/metrics")
 
-    def idle(count):
-        host.start("sh", "-c", f"for n in $(seq {count}); do sleep 999 & done; wait")
-        time.sleep(8)
-
-    with EngineServer(engines.vllm) as server:
-        host = cluster.add_host("a", f'{RULE}[[server]]\nurl = "{server.url}"', nvml.environment())
-        pids = [host.start(*TRAIN, "h.jsonl"), *(host.start("tail", "-f", "/dev/null") for _ in range(15))]
-        for n in range(8):
-            nvml.set(n, compute=f"{pids[2 * n]} {MIB} {pids[2 * n + 1]} {MIB}")
-        idle(100)
-        [few] = cores(host.agent)
-        with running("env", *environment, *exporter, ready=f"http://127.0.0.1:{port}/metrics") as peer:
-            threading.Thread(target=scrape, daemon=True).start()
-            idle(900)
-            ours, theirs = cores(host.agent, peer, seconds=20)
-            assert "process_gpu_memory" in get(f"http://127.0.0.1:{port}/metrics")
-            assert cluster.job("job")["step"] and cluster.status()["services"]
-            print(f"agent: {spread(ours, 100)} % of a core, {mebibytes(host.agent):.0f} MiB")
-            print(f"nvitop: {spread(theirs, 100)} %, {mebibytes(peer):.0f} MiB; ratio {ratio(ours, theirs)}")
-            over.set()
+    def with_log(rows):
         with (cluster.folder / "h.jsonl").open("a") as log:
-            log.write('{"step": 1}\n' * 10**5)
-            log.flush()
-            [short] = cores(host.agent, seconds=3)
-            log.write('{"step": 1}\n' * 10**7)
-        [long] = cores(host.agent, seconds=3)
-        print(f"ten times the processes: {ratio(ours, few)}; a hundred times the log: {ratio(long, short)}")
+            log.write('{"step": 1}\n' * rows)
+        time.sleep(3)
+        return cores(host.agent, seconds=10)[0]
+
+    add_idle(host, 100)
+    [few] = cores(host.agent, seconds=10)
+    add_idle(host, 900)
+    with running("env", *environment, *exporter, ready=f"http://127.0.0.1:{port}/metrics") as peer:
+        threading.Thread(target=scrape, daemon=True).start()
+        time.sleep(12)
+        ours, theirs = cores(host.agent, peer, seconds=20)
+        assert "process_gpu_memory" in get(f"http://127.0.0.1:{port}/metrics")
+        assert cluster.job("job")["step"] and cluster.status()["services"]
+        child = cpu_seconds(tree(host.agent)[1]) / sum(map(cpu_seconds, tree(host.agent)))
+        print(f"agent: {spread(ours, 100)} % of a core, {child:.2f} of it in the NVML child")
+        print(f"agent: {mebibytes(host.agent):.0f} MiB")
+        print(f"nvitop: {spread(theirs, 100)} %, {mebibytes(peer):.0f} MiB; ratio {ratio(ours, theirs)}")
+        over.set()
+    short, long = with_log(10**5), with_log(10**7)
+    print(f"ten times the processes: {ratio(ours, few)}; a hundred times the log: {ratio(long, short)}")
+    host.start("sh", "-c", "while sleep 0.5; do :; done")
+    print(f"with a new process in each sample: {spread(cores(host.agent, seconds=10)[0], 100)} % of a core")
+
+
+def memory(cluster):
+    host = busy_host(cluster)
+    add_idle(host, 1000)
+    host.kill_agent()
+    command = [
+        sys.executable,
+        "-m",
+        "tests.bench.hurried",
+        *host.agent.args[1:],
+        "--data",
+        cluster.folder / "a-data",
+    ]
+    hurried = subprocess.Popen(command, env=cluster.environment | host.env, stdout=subprocess.PIPE, text=True)
+    cluster.processes.append(hurried)
+    for line in itertools.islice(hurried.stdout, 10):
+        print(f"after {int(line)} samples: {mebibytes(hurried):.1f} MiB", flush=True)
+    assert cluster.job("job")["step"] and cluster.status()["services"]
 
 
 def gate(cluster):

@@ -1,6 +1,6 @@
 """Simulated hosts of 8 GPUs that follow the aggregator's cadence, and the two things they are compared on.
 
-`hosts ADDRESS COUNT JOB_HOSTS` streams; a line on its input ends that job. `bare PORT` only receives.
+`hosts ADDRESS COUNT JOB_HOSTS` streams; a line on its input ends that job. `bare PORT SECONDS` only receives.
 `pages PORT` serves one host's readings for Prometheus to scrape.
 """
 
@@ -9,6 +9,7 @@ import contextlib
 import gzip
 import itertools
 import random
+import resource
 import sys
 import time
 
@@ -139,16 +140,27 @@ async def hosts(address, count, job_hosts):
                 host.end_job()
 
 
+def packed_sizes():
+    packing, batch = Packing(), Host(1, 25).batch
+    for batch.number in itertools.count(1):
+        vary(batch.samples[0], batch.number)
+        yield len(packing.pack(batch))
+
+
 class Bare(ingest_pb2_grpc.IngestServiceServicer):
+    def __init__(self, seconds):
+        self.cadence = ingest_pb2.Cadence(send_interval_seconds=float(seconds))
+
     async def Report(self, requests, context):
         yield ingest_pb2.ReportResponse(hello=ingest_pb2.AggregatorHello())
+        yield ingest_pb2.ReportResponse(cadence=self.cadence)
         async for _ in requests:
             pass
 
 
-async def bare(port):
+async def bare(port, seconds):
     server = grpc.aio.server(options=SERVER_OPTIONS)
-    ingest_pb2_grpc.add_IngestServiceServicer_to_server(Bare(), server)
+    ingest_pb2_grpc.add_IngestServiceServicer_to_server(Bare(seconds), server)
     server.add_insecure_port(f"127.0.0.1:{port}")
     await server.start()
     await server.wait_for_termination()
@@ -168,4 +180,5 @@ async def pages(port):
 
 
 if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     asyncio.run({"hosts": hosts, "bare": bare, "pages": pages}[sys.argv[1]](*sys.argv[2:]))

@@ -1,16 +1,17 @@
 """Serves made-up routes over HTTP on loopback, and keeps a list of what it was asked."""
 
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.doubles.engines import answer
+from tests.doubles.engines import answer, vllm
 
 
 class EngineServer(ThreadingHTTPServer):
-    def __init__(self, routes, key=None):
+    def __init__(self, routes, key=None, port=0):
         """`routes` is called for each request."""
-        super().__init__(("127.0.0.1", 0), Handler)
+        super().__init__(("127.0.0.1", port), Handler)
         self.routes, self.key, self.asked = routes, key, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -39,3 +40,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def busy_vllm():
+    return vllm(tokens=int(time.monotonic() * 100))
+
+
+if __name__ == "__main__":
+    EngineServer(busy_vllm, port=int(sys.argv[1]))
+    threading.Event().wait()

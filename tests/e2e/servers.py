@@ -11,6 +11,7 @@ import urllib.request
 import psutil
 
 from tests.cluster import eventually, free_port
+from tests.doubles.clock import ClockDouble
 
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -38,7 +39,9 @@ class Postgres:
         self.folder, self.port = tempfile.TemporaryDirectory(), free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
         os.chmod(self.folder.name, 0o777)
+        self.clock = ClockDouble(self.folder.name, "database")
         self.options = {
+            "env": os.environ | self.clock.environment,
             "user": "nobody",
             "cwd": "/",
             "stdout": subprocess.DEVNULL,

@@ -1,18 +1,18 @@
 """Aggregators that share a real PostgreSQL."""
 
+import asyncio
 import json
 
 import pytest
 
-from tests import campaign
+from strata_aggregator.state.fleet import Fleet
+from strata_aggregator.store.control import StoreFailure
+from strata_aggregator.store.keeper import Keeper
+from strata_aggregator.store.opening import open_control
+from strata_fleet._machine import clock
 from tests.cluster import eventually
 from tests.e2e.servers import Postgres
-
-
-@pytest.mark.timeout(600)
-def test_competing_gates_launch_once_under_every_fault(cluster):
-    counts = campaign.run(cluster, rounds=60, fault_every=4, seed=2)
-    assert len(counts) == 16 and counts.total() == 60
+from tests.relay import Relay
 
 
 def test_a_copied_store_keeps_its_lease_and_without_it_the_fleet_shows_and_the_gate_is_unknown(cluster):
@@ -38,3 +38,29 @@ def test_a_copied_store_keeps_its_lease_and_without_it_the_fleet_shows_and_the_g
         cluster.await_gate("job", 13)
         assert cluster.run("gate", "job", "--release").returncode == 0
         cluster.await_gate("job", 0)
+
+
+def test_a_connection_that_a_proxy_has_lost_is_given_up_and_made_again():
+    with Postgres() as database:
+        relay = Relay(database.port)
+        store = open_control(None, database.url.replace(str(database.port), str(relay.port)))
+        before = store.load()
+        relay.swallow()
+        with pytest.raises(StoreFailure):
+            store.load()
+        assert store.load() == before
+        relay.close()
+
+
+def test_a_holder_is_not_taken_for_alive_for_as_long_as_the_databases_clock_was_set_back():
+    async def scenario(database):
+        store = open_control(None, database.url)
+        fleet = Fleet(store.load(), clock(), 1, 0)
+        keeper, job = Keeper(fleet, store, clock), fleet.job("job")
+        await keeper.attend(job)
+        database.clock.set(-86400)
+        await keeper.sync()
+        return job.attended_at
+
+    with Postgres() as database:
+        assert asyncio.run(scenario(database)) <= clock()

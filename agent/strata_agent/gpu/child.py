@@ -1,8 +1,9 @@
 """The NVML child process: answers each line on its input with one line of JSON, and ends with its input.
 
-Each GPU is read in a thread of its own, so a call that never returns costs that GPU and not the others.
+A call that is slow, or never returns, holds up one thread and one GPU; other threads read the rest.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -19,29 +20,29 @@ from strata_agent.gpu.nvml import Calls, Fields
 HUNG_SECONDS = 2.0
 # For a whole answer, where calls are slow without being hung.
 ANSWER_SECONDS = 6.0
-# Threads that run at once pass the interpreter's lock to and fro at each call, which doubles their cost.
-HEAD_START_SECONDS = 0.005
+# Starting a thread for each GPU would cost more than reading them all does.
+HEAD_START_SECONDS = 0.01
 PCIE_INTERVAL_SECONDS = 5.0
 # NVLink takes five calls for each link.
 LINK_INTERVAL_SECONDS = 20.0
 
 
 class Task:
-    """One run of a reader, in a thread."""
+    """One run of a reader."""
 
     def __init__(self, read: Callable[[Calls], Fields]) -> None:
         self.began_at = time.monotonic()
+        self._read = read
         self._calls = Calls()
         self._outcome: Fields | Exception | None = None
-        self._thread = threading.Thread(target=self._run, args=(read,), daemon=True)
-        self._thread.start()
-        self._thread.join(HEAD_START_SECONDS)
+        self._done = threading.Event()
 
-    def _run(self, read: Callable[[Calls], Fields]) -> None:
+    def run(self) -> None:
         try:
-            self._outcome = read(self._calls)
+            self._outcome = self._read(self._calls)
         except Exception as error:
             self._outcome = error
+        self._done.set()
 
     def waiting(self) -> tuple[str, float]:
         name, since = self._calls.pending or ("NVML", time.monotonic())
@@ -54,11 +55,25 @@ class Task:
         return f"NVML is slow: this reading has taken {time.monotonic() - self.began_at:.0f} s so far"
 
     def result(self, until: float = 0) -> Fields | None:
-        while self._thread.is_alive() and time.monotonic() < until and self.waiting()[1] < HUNG_SECONDS:
-            self._thread.join(0.05)
+        while not self._done.is_set() and time.monotonic() < until and self.waiting()[1] < HUNG_SECONDS:
+            self._done.wait(0.05)
         if isinstance(self._outcome, Exception):
             raise self._outcome
         return self._outcome
+
+
+def start(tasks: deque[Task], head_start_seconds: float) -> None:
+    """One thread takes them in turn, and for as long as any is left waiting, more join it."""
+
+    def work() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                tasks.popleft().run()
+
+    while tasks:
+        worker = threading.Thread(target=work, daemon=True)
+        worker.start()
+        worker.join(head_start_seconds)
 
 
 class Session:
@@ -72,11 +87,13 @@ class Session:
         self._vitals: dict[str, Fields] = {}
         self._links_at: dict[int, float] = {}
         self._xids: deque[tuple[str, int]] = deque(maxlen=1000)
-        self._watcher: Task | None = None
+        self._watching = False
+        self._waiting: deque[Task] = deque()
 
     def _begin(self, key: str, read: Callable[[Calls], Fields]) -> None:
         if key not in self._tasks:
             self._tasks[key] = Task(read)
+            self._waiting.append(self._tasks[key])
 
     def _collect(self, key: str, until: float) -> Fields | None:
         result = self._tasks[key].result(until) if key in self._tasks else None
@@ -93,6 +110,7 @@ class Session:
     def answer(self) -> Fields:
         until = time.monotonic() + ANSWER_SECONDS
         self._begin("count", self._count)
+        start(self._waiting, HEAD_START_SECONDS)
         if counted := self._collect("count", until):
             answer = self._read(counted["count"], until)
         else:
@@ -104,11 +122,16 @@ class Session:
             self._begin("versions", nvml.read_versions)
         for index in range(count):
             self._begin(f"gpu {index}", partial(nvml.read_gpu, index=index))
+        start(self._waiting, HEAD_START_SECONDS)
+        for index in range(count):
             if index not in self._pcie or time.monotonic() - self._pcie[index][0] > PCIE_INTERVAL_SECONDS:
                 if links := time.monotonic() >= self._links_at.get(index, 0):
                     self._links_at[index] = time.monotonic() + LINK_INTERVAL_SECONDS
                 self._begin(f"pcie {index}", partial(nvml.read_slowly, index=index, links=links))
-        self._watcher = self._watcher or Task(partial(nvml.watch_xids, count=count, report=self._xids.append))
+        if not self._watching:
+            self._waiting.append(Task(partial(nvml.watch_xids, count=count, report=self._xids.append)))
+            self._watching = True
+        start(self._waiting, 0)  # each of these blocks
         gpus = [self._gpu(index, until) for index in range(count)]
         self._versions = self._collect("versions", until) or self._versions
         return {

@@ -44,7 +44,10 @@ class Watch:
                     partial(find_by_pattern, rule.progress), past, clock, rule.metric, rule.pattern
                 )
                 self._progress[name] = Polled(
-                    f"progress:{name}", partial(_read_as, rule.user, source), DEADLINE_SECONDS
+                    f"progress:{name}",
+                    partial(_read_as, rule.user, source),
+                    DEADLINE_SECONDS,
+                    changes_user=True,
                 )
 
     @property
@@ -106,7 +109,9 @@ class Watch:
             search.enter()
             return source.read()
 
-        self._progress[job] = Polled(f"progress:{split_id(job)[0]}", read, DEADLINE_SECONDS)
+        self._progress[job] = Polled(
+            f"progress:{split_id(job)[0]}", read, DEADLINE_SECONDS, changes_user=True
+        )
 
     def _trail(self, job: str, table: ProcessTable) -> Trail:
         memory = self._memory.get(job, JobMemory())

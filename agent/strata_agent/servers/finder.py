@@ -16,8 +16,9 @@ from strata_agent.jobs.programs import Kind, base_name, identify
 from strata_agent.servers import sockets
 from strata_agent.servers.engines import ENGINES
 
-# Searching every process for a socket's owner is dear, and fails each time for another user's.
-SEARCH_SECONDS = 60.0
+# Searching every process for a socket's owner is dear, and fails for another user's. So it is repeated only
+# among the processes that the last search's table may have missed.
+TABLE_AGE_SECONDS = 5.0
 _MENTIONS = re.compile(r"vllm|sglang|llama-server|text-generation|tritonserver|ollama|serve\b")
 _LEADER_OPTIONS = ("--dist-init-addr", "--nccl-init-addr", "--master-addr", "--data-parallel-address")
 
@@ -140,9 +141,9 @@ class Finder:
         self, url: str, inodes: set[str], processes: Mapping[int, Process], now: float
     ) -> Process | None:
         sought, at = self._searched.get(url, (set(), now))
-        if sought == inodes and self._owners[url] is None and now - at < SEARCH_SECONDS:
-            return None
-        held = sockets.inodes(self._proc, sorted(processes, key=lambda pid: processes[pid].started_at))
+        since = at - TABLE_AGE_SECONDS if sought == inodes and self._owners[url] is None else 0
+        pids = (pid for pid, process in processes.items() if process.started_at >= since)
+        held = sockets.inodes(self._proc, sorted(pids, key=lambda pid: processes[pid].started_at))
         owner = next((processes[held[inode]] for inode in inodes if inode in held), None)
         self._owners[url] = (owner.pid, owner.started_at) if owner else None
         self._searched[url] = (inodes, now)

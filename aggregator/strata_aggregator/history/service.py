@@ -11,6 +11,7 @@ import grpc
 
 from strata_aggregator.chronicle import Chronicle
 from strata_aggregator.history import report, series
+from strata_aggregator.history.calendar import Calendar
 from strata_aggregator.history.recorder import Recorder
 from strata_aggregator.history.records import FIELDS, USAGE_SECONDS, Batch, Reader
 from strata_aggregator.history.sqlite import SqliteHistory
@@ -18,6 +19,7 @@ from strata_aggregator.history.victoria import VictoriaHistory
 from strata_aggregator.rpc import Context, no_such, require, store_needed
 from strata_aggregator.store.control import StoreFailure
 from strata_fleet import _limits
+from strata_fleet._machine import clock
 from strata_fleet.v1 import history_pb2, history_pb2_grpc, screen_pb2
 
 WRITE_SECONDS, ROUND_SECONDS = 5.0, 600.0
@@ -47,6 +49,7 @@ class History(history_pb2_grpc.HistoryServiceServicer):
         self._thread = ThreadPoolExecutor(1, "history")
         self._unaged: list[str] = []
         self._round_at = 0.0
+        self._calendar = Calendar(chronicle.wall_clock(), clock())
         self._failures: dict[str, str] = {}
         self._local: SqliteHistory | None = None
         try:
@@ -101,7 +104,7 @@ class History(history_pb2_grpc.HistoryServiceServicer):
             self._unsent.append(new)
 
     def _age(self) -> None:
-        store, now = self._store(), self._chronicle.wall_clock()
+        store, now = self._store(), self._calendar.now(self._chronicle.wall_clock(), clock())
         if not self._unaged and abs(now - self._round_at) >= ROUND_SECONDS:
             store.expire(now)
             self._unaged, self._round_at = store.subjects, now

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
-from strata_aggregator.gate.lease import Event, Grant, Lease
+from strata_aggregator.gate.lease import ATTENDED_SECONDS, Event, Grant, Lease
 from strata_aggregator.state.fleet import Fleet, Job
 from strata_aggregator.state.records import Changes
 from strata_aggregator.store.control import ControlStore, StoreFailure
@@ -74,11 +74,15 @@ class Keeper:
             )
             raise failure
         fleet.merge(stored, self._clock())
+
+        def latest(known: float, noted: str | None) -> float:
+            # A note from the future is from before the database's clock was set back.
+            at = float(noted or "-inf") + store.clock_offset
+            return max(known, at) if at < self._clock() + ATTENDED_SECONDS else known
+
         for job in (fleet.jobs[name] for name in (attended.keys() | stopping.keys()) & fleet.jobs.keys()):
-            job.attended_at = max(job.attended_at, float(attended.get(job.name, "-inf")) + store.clock_offset)
-            job.stop_attended_at = max(
-                job.stop_attended_at, float(stopping.get(job.name, "-inf")) + store.clock_offset
-            )
+            job.attended_at = latest(job.attended_at, attended.get(job.name))
+            job.stop_attended_at = latest(job.stop_attended_at, stopping.get(job.name))
 
     async def _advance(self, job: str | None, event: Event | None) -> Lease | None:
         if job is None and not (self._fleet.unsaved or self._turn.locked()):

@@ -1,6 +1,8 @@
 """PostgreSQL as a database that several aggregators share. Each store has a schema of its own in it."""
 
 import contextlib
+import os
+import socket
 import threading
 import zlib
 from collections.abc import Iterator, Sequence
@@ -22,6 +24,8 @@ _SESSION = {
     # The lock orders transactions, and each must see the one before it.
     "default_transaction_isolation": "read committed",
 }
+# Past statement_timeout. A proxy that has lost the connection still acknowledges, so TCP would wait for ever.
+SILENT_SECONDS = 12.0
 _TYPES = {"INTEGER": "BIGINT", "REAL": "DOUBLE PRECISION", "BLOB": "BYTEA"}
 
 
@@ -41,25 +45,49 @@ class PostgresDatabase:
         self._schema = schema
         self._lock = threading.Lock()
         self._connection: psycopg.Connection[Any] | None = None
+        self._asked_at = 0.0
 
-    def _connect(self) -> psycopg.Connection[Any]:
-        connection = self._connection = psycopg.connect(**self._options, autocommit=True)
-        for name, value in (_SESSION | {"search_path": self._schema}).items():
+    def _begun(
+        self, connection: psycopg.Connection[Any], new: bool
+    ) -> contextlib.AbstractContextManager[object]:
+        for name, value in (_SESSION | {"search_path": self._schema}).items() if new else ():
             connection.execute("SELECT set_config(%s, %s, false)", (name, value))
-        return connection
+        return connection.transaction()
+
+    @contextlib.contextmanager
+    def _impatient(self, connection: psycopg.Connection[Any]) -> Iterator[None]:
+        """Cuts the connection when a statement gets no answer."""
+        over, self._asked_at = threading.Event(), clock()
+
+        def watch(line: socket.socket) -> None:
+            with line, contextlib.suppress(OSError):
+                while not over.wait(1):
+                    if clock() - self._asked_at > SILENT_SECONDS:
+                        line.shutdown(socket.SHUT_RDWR)
+
+        threading.Thread(
+            target=watch, args=[socket.socket(fileno=os.dup(connection.fileno()))], daemon=True
+        ).start()
+        try:
+            yield
+        finally:
+            over.set()
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[Run]:
         def run(statement: str, *values: object) -> list[Any]:
             # Its text cannot hold a NUL, and one host's odd name must not stop the store for all.
             plain = [value.replace("\0", "\ufffd") if isinstance(value, str) else value for value in values]
+            self._asked_at = clock()
             cursor = connection.execute(statement.replace("?", "%s"), plain)
             return cursor.fetchall() if cursor.description else []
 
         with self._lock:
             try:
-                connection = self._connection or self._connect()
-                with connection.transaction():
+                new = self._connection is None
+                connection = self._connection or psycopg.connect(**self._options, autocommit=True)
+                self._connection = connection
+                with self._impatient(connection), self._begun(connection, new):
                     run("SELECT pg_advisory_xact_lock(?)", zlib.crc32(self._schema.encode()))
                     # Stored times are on the database's clock. Whole seconds convert back and forth exactly.
                     offset = clock() - float(run("SELECT extract(epoch FROM clock_timestamp())")[0][0])

@@ -49,7 +49,7 @@ def is_planted(descriptor: int, path: str) -> bool:
 
 
 def become(uid: int, gid: int, groups: list[int]) -> None:
-    """For the rest of this thread's life. Each poll of a source has a thread of its own."""
+    """For the rest of this thread's life. A source that calls it must say so: see Polled."""
     if uid == os.geteuid():
         return
     libc, call = ctypes.CDLL(None), _SETGROUPS.get(platform.machine())

@@ -33,6 +33,9 @@ SERVER_OPTIONS = [
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
     # Otherwise a second aggregator silently shares the port.
     ("grpc.so_reuseport", 0),
+    # A fixed window: the pings that would tune it are a tenth of a fleet's traffic.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 2**20),
 ]
 
 

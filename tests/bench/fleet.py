@@ -119,9 +119,7 @@ def aggregator(cluster):
     floor = bare(1000, 1, 10)
     print(f"bare: {spread(floor)} cores; ratio {ratio(ours, floor)}")
     theirs, its_size, scraped = prometheus(cluster)
-    print(
-        f"Prometheus: {spread(theirs)} cores, {its_size:.0f} MiB, {scraped / 1000:.0f} bytes a scrape on the wire"
-    )
+    print(f"Prometheus: {spread(theirs)} cores, {its_size:.0f} MiB, {scraped / 1000:.0f} bytes a scrape")
     print(f"ratios: CPU {ratio(ours, theirs)}, memory {size / its_size:.2f}, bytes {sent / scraped:.2f}")
     page, packed = load.page(), statistics.mean(itertools.islice(load.packed_sizes(), 1, 101))
     print(f"a sample: {packed:.0f} bytes packed; its page: {len(page)}, gzipped {len(gzip.compress(page))}")

@@ -8,6 +8,7 @@ from strata_fleet._address import Endpoint
 from strata_fleet._connection import Connection, find_aggregators
 from strata_fleet._errors import UserError
 from strata_fleet._machine import state_directory
+from strata_fleet_cli.console import say
 from strata_fleet_cli.where import Where
 
 
@@ -25,10 +26,11 @@ def configured(where: Where) -> list[Endpoint]:
 
 
 @contextlib.contextmanager
-def connect(where: Where, data: Path | None = None) -> Iterator[Connection]:
-    """`data` keeps an embedded aggregator's store; without it, nothing is kept."""
+def connect(where: Where, data: Path | None = None, quiet: bool = False) -> Iterator[Connection]:
+    """`data` keeps an embedded aggregator's store; without it, nothing is kept. Unless `quiet`, it says
+    that the aggregator is an embedded one."""
     with contextlib.ExitStack() as stack:
-        label = notice = None
+        label = None
         if not (targets := configured(where)):
             from strata_fleet_cli import embedded
 
@@ -41,7 +43,9 @@ def connect(where: Where, data: Path | None = None) -> Iterator[Connection]:
                 label, notice = "demo", "SIMULATED: these hosts and jobs are made up"
             elif not where.local:
                 notice = f"no aggregator is configured, so this is {notice}"
-        yield stack.enter_context(contextlib.closing(Connection(targets, label, notice)))
+            if not quiet:
+                say(notice)
+        yield stack.enter_context(contextlib.closing(Connection(targets, label)))
 
 
 @contextlib.contextmanager

@@ -38,8 +38,6 @@ def with_aggregator(where: Where, work: Callable[[Connection], int]) -> int:
         return UNKNOWN
     try:
         with connect(where, state_directory() / "local") as connection:
-            if connection.notice:
-                say(connection.notice)
             return work(connection)
     except UserError as error:
         say(f"unknown: {error}")

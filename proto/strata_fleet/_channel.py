@@ -84,6 +84,7 @@ _CAUSES = [
     ("certificate_verify_failed", "its certificate is not trusted. Is it current, and signed by --tls-ca?"),
     ("certificate_required", "it wants a client certificate. Set tls_cert and tls_key."),
     ("verification check failed", "its certificate is for another name. Use the name that it was made for."),
+    ("cancelling all calls", "it is shutting down."),
     ("ping timeout", "it stopped answering. Is the network down, or its machine frozen?"),
     ("resol", "its name does not resolve."),
 ]

@@ -23,12 +23,9 @@ AWAY = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.Sta
 class Connection:
     """To whichever of its aggregators answers. Every call of a client's is safe to repeat on another."""
 
-    def __init__(
-        self, endpoints: Sequence[Endpoint], label: str | None = None, notice: str | None = None
-    ) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], label: str | None = None) -> None:
         self.endpoint = endpoints[0]  # the one in use
         self.count = len(endpoints)
-        self.notice = notice
         # Stubs take it for a channel, and ask it for no more than the methods below.
         self.channel = cast(grpc.Channel, self)
         self._label = label

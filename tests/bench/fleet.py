@@ -41,8 +41,9 @@ def started(*words):
 def screens(cluster):
     stub = screen_pb2_grpc.ScreenServiceStub(grpc.insecure_channel(cluster.address, load.CLIENT_OPTIONS))
 
-    def ask(view="overview", only="", row=0):
+    def ask(view="overview", only="", row=0, rows=None):
         request = Ui(view, Layout(160, 50), only, window=screen_pb2.Window(index=row)).request()
+        request.window.limit = rows or request.window.limit
         return stub.GetScreen(request, timeout=60)
 
     return ask
@@ -146,7 +147,8 @@ def large(cluster):
 
         def watch(n):
             while not over.wait(1):
-                screen = ask(("overview", "jobs", "hardware", "hardware", "hardware")[n % 5], row=n * 1000)
+                # Each host on a Hardware screen sends every second: 200 in all.
+                screen = ask("hardware", row=n * 1000, rows=50) if n < 4 else ask(("overview", "jobs")[n % 2])
                 fewest.append(screen.totals.live_hosts)
 
         viewers = [threading.Thread(target=watch, args=[n]) for n in range(10)]

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from tests.bench.measure import cores, cpu_seconds, mebibytes, ratio, spread, tree
-from tests.cluster import TRAIN, eventually, free_port
+from tests.cluster import STRATA, TRAIN, eventually, free_port
 from tests.doubles.nvml import MIB, NvmlDouble
 from tests.e2e.servers import get, running
 
@@ -90,11 +90,18 @@ def gate(cluster):
     cluster.start_aggregator()
     cluster.add_host("a", RULE)
     eventually(lambda: cluster.run("gate", "job").returncode == 0)
-    ours, floor = [], []
-    for _ in range(15):
+
+    def timed(*command):
         began = time.monotonic()
-        assert cluster.run("gate", "job").returncode == 0
-        ours.append((middle := time.monotonic()) - began)
-        subprocess.run([sys.executable, "-c", "import grpc"], check=True)
-        floor.append(time.monotonic() - middle)
-    print(f"gate: {spread(ours, 1000, 0)} ms; grpc {spread(floor, 1000, 0)}; ratio {ratio(ours, floor)}")
+        subprocess.run(command, env=cluster.environment, check=True, capture_output=True)
+        return time.monotonic() - began
+
+    commands = [
+        (sys.executable, "-c", "import grpc"),
+        (STRATA, "gate", "job"),
+        (STRATA, "gate", "job", "--wait"),
+    ]
+    floor, *ours = zip(*([timed(*command) for command in commands] for _ in range(15)), strict=True)
+    print(f"import grpc: {spread(floor, 1000, 0)} ms")
+    for name, times in zip(("gate", "with an option"), ours, strict=True):
+        print(f"{name}: {spread(times, 1000, 0)} ms; ratio {ratio(times, floor)}")

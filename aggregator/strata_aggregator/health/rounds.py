@@ -31,11 +31,12 @@ class Rounds:
         """Each job as it is judged anew, so that a large fleet's are not all compared at once."""
         before, self._odd, self._peers = self._odd, {}, defaultdict(list)
         for name, entry in self._board.entries.items():
+            if not entry.judgement.facts.ranks:
+                continue
             found = before.get(name)
             if not found or entry.judged_at - found[0] >= PEER_ROUND_SECONDS:
                 found = (entry.judged_at, list(odd_ones_out(self._board.fleet, entry.judgement)))
-            if entry.judgement.facts.ranks:
-                self._odd[name] = found
+            self._odd[name] = found
         signs = ((finding, PEER_LASTING_SECONDS) for _, odd in self._odd.values() for finding in odd)
         for finding in self._debounce.update(signs, now):
             self._peers[finding.host].append(finding)

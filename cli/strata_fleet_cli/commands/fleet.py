@@ -51,7 +51,7 @@ def fleet(
     """
     from strata_fleet._text import printable
     from strata_fleet_cli.connect import connect
-    from strata_fleet_cli.console import print_lines, say
+    from strata_fleet_cli.console import print_lines
     from strata_fleet_cli.render.drawing import in_ascii
     from strata_fleet_cli.render.state import Ui
 
@@ -59,12 +59,11 @@ def fleet(
         raise BadParameter("it goes with --demo.", param_hint="--hosts")
     ascii_only |= "utf" not in sys.stdout.encoding.lower()
     ui = Ui(view.value, filter=printable(only))
-    with connect(Where(aggregator, tls_ca, insecure, local, config, demo, hosts)) as connection:
-        if once or not (sys.stdin.isatty() and sys.stdout.isatty()):
+    live = not once and sys.stdin.isatty() and sys.stdout.isatty()
+    with connect(Where(aggregator, tls_ca, insecure, local, config, demo, hosts), quiet=live) as connection:
+        if not live:
             from strata_fleet_cli.once import once as lines
 
-            if connection.notice:
-                say(connection.notice)
             print_lines(
                 lambda width: [
                     in_ascii(line) if ascii_only else line for line in lines(connection, ui, width)

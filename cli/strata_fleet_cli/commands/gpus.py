@@ -41,8 +41,6 @@ def gpus(
     from strata_fleet_cli.render import gpus as render
 
     with connect(Where(aggregator, tls_ca, insecure, local, config, demo)) as connection:
-        if connection.notice:
-            say(connection.notice)
         view = connection.whole_fleet(jobs=False)
     found = render.choose(view, free, model, min_memory, count)
     if count and len(found) < count:

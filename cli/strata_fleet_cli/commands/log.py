@@ -10,7 +10,7 @@ from typer import BadParameter, Option
 
 from strata_fleet._errors import UserError
 from strata_fleet_cli import options
-from strata_fleet_cli.console import say, until_pipe_closes
+from strata_fleet_cli.console import until_pipe_closes
 from strata_fleet_cli.where import Where
 
 
@@ -46,8 +46,6 @@ def log(
     where = Where(aggregator, tls_ca, insecure, local, config, demo)
     answered = False
     with contextlib.suppress(KeyboardInterrupt), connect(where) as connection, until_pipe_closes():
-        if connection.notice:
-            say(connection.notice)
         if style.header:
             print(style.header, flush=True)
         due = time.monotonic()

@@ -1,7 +1,7 @@
 """`strata status`."""
 
 from strata_fleet_cli import options
-from strata_fleet_cli.console import print_json, print_lines, say
+from strata_fleet_cli.console import print_json, print_lines
 from strata_fleet_cli.where import Where
 
 
@@ -24,8 +24,6 @@ def status(
     from strata_fleet_cli.render.snapshot import snapshot
 
     with connect(Where(aggregator, tls_ca, insecure, local, config, demo)) as connection:
-        if connection.notice:
-            say(connection.notice)
         view = connection.whole_fleet()
     if as_json:
         print_json(snapshot(view))

@@ -6,7 +6,7 @@ from typer import Argument
 
 from strata_fleet._text import printable
 from strata_fleet_cli import options
-from strata_fleet_cli.console import print_json, print_lines, say
+from strata_fleet_cli.console import print_json, print_lines
 from strata_fleet_cli.where import Where
 
 
@@ -38,8 +38,6 @@ def why(
 
     where, name = Where(aggregator, tls_ca, insecure, local, config, demo), printable(job)
     with connect(where) as connection, connection.explained():
-        if connection.notice:
-            say(connection.notice)
         stub = query_pb2_grpc.QueryServiceStub(connection.channel)
         if is_serving_name(name):
             served = stub.ExplainService(query_pb2.ExplainServiceRequest(name=name), timeout=CALL_SECONDS)

@@ -20,7 +20,7 @@ from tests.cluster import eventually
 RECOVERY_SECONDS = 30
 # An aggregator has the last round's 1,000 hosts.
 MOST_MEBIBYTES = {"agent": 100, "aggregator": 300}
-STORM = "1,000 agents reconnect"
+STORM = "a crowd of agents reconnects"
 JOB = """
 exec 9> lock
 flock -n 9 || echo "$STRATA_ATTEMPT" >> doubles
@@ -91,7 +91,7 @@ class Campaign:
         assert self.slowest[name] < RECOVERY_SECONDS, f"slow to recover from {name}"
         assert self.largest <= Counter(MOST_MEBIBYTES), f"{self.largest} MiB, after {name}"
 
-    def run(self, decks, calm_rounds, only):
+    def run(self, decks, calm_rounds, crowd, only):
         stage = self.stage
         eventually(lambda: not self.ailments())
         places = [relay.address for relay in stage.links["gates"]]
@@ -105,7 +105,7 @@ class Campaign:
                 for _ in range(calm_rounds):
                     self.play("none")
             if only in STORM:
-                stage.add_crowd(0)
+                stage.add_crowd(0, crowd)
                 self.play(STORM, stage.killed_aggregator)
             assert len(self.launches()) == self.counts.total() + 1 and all(t.is_alive() for t in threads)
         finally:
@@ -126,12 +126,12 @@ def _thread(work, *arguments):
     return thread
 
 
-def run(cluster, shared, decks, calm_rounds, seed, only=""):
+def run(cluster, shared, decks, calm_rounds, seed, crowd=1000, only=""):
     """A deck has each fault once. It fails on any breach, and returns the counts of rounds."""
     with contextlib.ExitStack() as stack, mock.patch.object(_gate, "POLL_SECONDS", 0.2):
         campaign = Campaign(Stage(cluster, stack, shared), seed)
         try:
-            campaign.run(decks, calm_rounds, only)
+            campaign.run(decks, calm_rounds, crowd, only)
         except AssertionError:
             for log in ("aggregator-0", "aggregator-1", "agent"):
                 print(f"--- {log}\n{cluster.log(log)[-1500:]}")

@@ -21,7 +21,6 @@ from tests.doubles.nvml import NvmlDouble
 from tests.e2e.servers import Postgres
 from tests.relay import Relay
 
-STORM_HOSTS = 1000
 AT_WORK = (serving_pb2.SERVING_VERDICT_SERVING, serving_pb2.SERVING_VERDICT_SATURATED)
 CONFIG = """
 aggregators = {places}
@@ -134,10 +133,10 @@ class Stage:
                 relay.reset()
             yield
 
-    def add_crowd(self, n):
+    def add_crowd(self, n, count):
         """For the last fault, since these simulated hosts stay on the roster."""
-        self._stack.enter_context(started("hosts", f"127.0.0.1:{self.ports[n]}", STORM_HOSTS, 25))
-        self.hosts[n] += STORM_HOSTS
+        self._stack.enter_context(started("hosts", f"127.0.0.1:{self.ports[n]}", count, 25))
+        self.hosts[n] += count
         until = time.monotonic() + 90
         while wrong := self.ailments():
             assert time.monotonic() < until, wrong

@@ -16,7 +16,7 @@ lease.advance = lambda old, event: event.lease if isinstance(event, lease.Grant)
 
 
 def test_competing_gates_launch_once_under_every_fault(cluster):
-    counts = campaign.run(cluster, shared=True, decks=1, calm_rounds=1, seed=2)
+    counts = campaign.run(cluster, shared=True, decks=1, calm_rounds=1, seed=2, crowd=100)
     assert len(counts) == 32 and counts.total() == 61
 
 

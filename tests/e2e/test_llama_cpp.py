@@ -11,6 +11,8 @@ import urllib.request
 
 import pytest
 
+from strata_fleet._packing import Packing
+from strata_fleet.v1.ingest_pb2 import ReportRequest
 from tests.cluster import PROGRAMS, STRATA, eventually, free_port
 from tests.doubles.engines import MARKER
 
@@ -34,29 +36,41 @@ def service(cluster):
 
 
 def tap(target, heard):
-    """The address of a relay that keeps all that passes through it."""
+    """The address of a relay that keeps all that its client sends."""
     server = socket.create_server(("127.0.0.1", 0))
 
-    def pump(source, sink):
+    def pump(source, sink, kept):
         while data := source.recv(2**16):
-            heard.extend(data)
+            kept.extend(data)
             sink.sendall(data)
 
     def relay():
         client, upstream = server.accept()[0], socket.create_connection(target.split(":"))
-        threading.Thread(target=pump, args=(upstream, client), daemon=True).start()
-        pump(client, upstream)
+        threading.Thread(target=pump, args=(upstream, client, bytearray()), daemon=True).start()
+        pump(client, upstream, heard)
 
     threading.Thread(target=relay, daemon=True).start()
     return f"127.0.0.1:{server.getsockname()[1]}"
 
 
+def unpacked(sent):
+    """Each batch in an agent's side of an HTTP/2 connection."""
+    at, data, packing = 24, b"", Packing()
+    while at + 9 <= len(sent):
+        end = at + 9 + int.from_bytes(sent[at : at + 3])
+        data, at = data + (sent[at + 9 : end] if sent[at + 3] == 0 else b""), end
+    while len(data) >= (end := 5 + int.from_bytes(data[1:5])):
+        request, data = ReportRequest.FromString(data[5:end]), data[end:]
+        if request.packed_batch:
+            yield packing.unpack(request.packed_batch).SerializeToString()
+
+
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # the relays are cut off
 def test_two_servers_are_one_service_through_load_a_freeze_and_a_gated_restart(cluster, command):
     cluster.start_aggregator()
-    address, stream, hosts, ports = cluster.address, bytearray(), [], [free_port(), free_port()]
-    for name in "ab":
-        cluster.address = tap(address, stream)
+    address, heard, hosts, ports = cluster.address, [bytearray(), bytearray()], [], [free_port(), free_port()]
+    for name, sent in zip("ab", heard, strict=True):
+        cluster.address = tap(address, sent)
         hosts.append(cluster.add_host(name))
     cluster.address = address
     pids = [host.start(*command(port), output="/dev/null") for host, port in zip(hosts, ports, strict=True)]
@@ -90,6 +104,7 @@ def test_two_servers_are_one_service_through_load_a_freeze_and_a_gated_restart(c
     assert all(0 <= rate <= 2 * 300 for rate in rates)
 
     kept = [path for path in cluster.folder.rglob("*") if path.is_file() and path.name != "b-jobs.log"]
+    stream = b"".join(part for sent in heard for part in (sent, *unpacked(bytes(sent))))
     assert b"tiny.gguf" in stream and any(path.name == "events.db" for path in kept)
     assert all(MARKER.encode() not in data for data in [stream, *(path.read_bytes() for path in kept)])
 

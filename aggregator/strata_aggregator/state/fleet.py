@@ -195,8 +195,7 @@ class Fleet:
         ):
             host.earlier_reading = earlier
         host.sample, host.sampled_at = sample, now - sample.age_seconds
-        host.derived.clear()
-        host.plain_until = 0
+        host.heat_cells, host.plain_until = None, 0
         host.fresh_until = host.sampled_at + host.patience_seconds
         host.reports = self._by_name(host, sample.scan)
         host.stream_has_sample, host.store_id, host.refusal = True, batch.store_id, None

@@ -1,15 +1,12 @@
 """One host, as its agent last described it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from strata_fleet._coverage import blind_spot
 from strata_fleet._limits import is_guessed, is_serving_name
 from strata_fleet._text import natural
 from strata_fleet.v1 import health_pb2, host_pb2, ingest_pb2, query_pb2, scan_pb2, server_pb2
-
-T = TypeVar("T")
 
 
 class HostId(NamedTuple):
@@ -46,18 +43,11 @@ class Host:
     # Until then it is known to be live, with nothing to remark on. Whatever may change that sets it to 0.
     plain_until: float = 0.0
     jobs: set[str] = field(default_factory=set)  # that have this host in scope
-    derived: dict[object, Any] = field(default_factory=dict)  # from the latest sample
+    heat_cells: bytes | None = None  # of the latest sample, once a heat map has needed them
     sort_key: str = field(init=False)
 
     def __post_init__(self) -> None:
         self.sort_key = f"{natural(self.id.name)}\0{self.id.machine_id}"
-
-    def once(self, derive: "Callable[[Host], T]") -> T:
-        """For views of the whole fleet, which are made more often than a large fleet's samples come."""
-        if derive not in self.derived:
-            self.derived[derive] = derive(self)
-        found: T = self.derived[derive]
-        return found
 
     @property
     def patience_seconds(self) -> float:

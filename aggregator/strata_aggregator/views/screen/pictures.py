@@ -29,7 +29,8 @@ def _cells(host: Host, stalled: set[str], now: float) -> bytes:
     if not host.is_live(now):
         return bytes([NOT_LIVE]) * (len(host.gpu_indices) or 1)
     if stalled.isdisjoint(host.jobs):
-        return host.once(_levels)
+        host.heat_cells = host.heat_cells or _levels(host)
+        return host.heat_cells
     return _levels(host, {pid for pid, job in host.owners().items() if job in stalled})
 
 
